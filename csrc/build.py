@@ -1,0 +1,157 @@
+"""Compiles the native libraries, in parallel and incrementally. It needs only the standard library.
+
+setup.py calls it, and so do the tests that compile kernels of their own.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CSRC = ROOT / "csrc"
+KERNELS = ROOT / "ascend_kernels"
+
+# Results are specified as separately rounded steps, so only explicit calls may fuse them.
+HOST_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall")
+KERNEL_INCLUDES = (f"-I{CSRC}", f"-I{KERNELS}", f"-I{KERNELS / 'include'}")
+SIM_FLAGS = (*HOST_FLAGS, "-O2", "-pthread", *KERNEL_INCLUDES, f"-I{CSRC / 'sim' / 'include'}")
+NPU_ARCH = "dav-2201"  # Atlas A2 and A3.
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# Every file in cpu/kernels is compiled once for each instruction set of the target processor.
+INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {
+        "avx2": _AVX2,
+        "avx512": _AVX512,
+        "avx512_vnni": (*_AVX512, "-mavx512vnni", "-mavx512vbmi"),
+    },
+    "aarch64": {"neon": (), "neon_dotprod": ("-march=armv8.2-a+dotprod",)},
+}
+
+
+class BuildError(Exception):
+    """A compiler or linker failed."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One run of the compiler. `variant` tells apart the objects made from one source."""
+
+    source: Path
+    flags: tuple[str, ...]
+    variant: str = ""
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    compiler: tuple[str, ...]
+    units: tuple[Unit, ...]
+    link_flags: tuple[str, ...] = ()
+
+    @property
+    def filename(self) -> str:
+        return f"libascend_ops_{self.name}.so"
+
+
+def host_compiler() -> tuple[str, ...] | None:
+    """The command in CXX, or c++; None if there is no such program."""
+    command = tuple(shlex.split(os.environ.get("CXX") or "c++"))
+    return command if shutil.which(command[0]) else None
+
+
+def cpu_library(compiler: tuple[str, ...], machine: str = platform.machine()) -> Library:
+    flags = (*HOST_FLAGS, "-O3", "-fno-math-errno", f"-I{CSRC}")
+    units = [Unit(path, flags) for path in (CSRC / "api/error.cpp", *_find(CSRC / "cpu", "*.cpp"))]
+    # Portable objects link first, so an inline function that they share stays portable.
+    for name, extra in {"portable": (), **INSTRUCTION_SETS.get(machine, {})}.items():
+        isa_flags = (*flags, *extra, f"-DASCEND_OPS_ISA={name}")
+        units += [Unit(path, isa_flags, name) for path in _find(CSRC / "cpu/kernels", "*.cpp")]
+    return Library("cpu", compiler, tuple(units))
+
+
+def sim_library(compiler: tuple[str, ...]) -> Library:
+    sources = (CSRC / "api/error.cpp", *_find(CSRC / "sim", "**/*.cpp"), *kernel_sources())
+    units = tuple(Unit(path, (*SIM_FLAGS, "-x", "c++")) for path in sources)
+    return Library("sim", compiler, units, ("-pthread",))
+
+
+def npu_library(cann: Path) -> Library:
+    """The kernels for the CANN toolkit installed at `cann`."""
+    folders = ("bin", "compiler/ccec_compiler/bin", "tools/bisheng_compiler/bin")
+    bisheng = shutil.which("bisheng", path=os.pathsep.join(str(cann / f) for f in folders))
+    if bisheng is None:
+        raise BuildError(
+            f"ASCEND_HOME_PATH is {cann}, which holds no bisheng compiler. Install the CANN "
+            "toolkit (8.5 or newer), or unset ASCEND_HOME_PATH to build without the npu backend."
+        )
+    arch = f"--npu-arch={NPU_ARCH}"
+    flags = ("-x", "asc", arch, "-std=c++17", "-O2", "-fPIC", *KERNEL_INCLUDES)
+    units = tuple(Unit(path, flags) for path in (CSRC / "api/error.cpp", *kernel_sources()))
+    return Library("npu", (bisheng,), units, (arch,))
+
+
+def kernel_sources() -> list[Path]:
+    return _find(KERNELS, "**/*.asc")
+
+
+def build(library: Library, objects: Path, destination: Path) -> Path:
+    """Brings the library in the folder `destination` up to date and returns its path."""
+    objects = objects.resolve() / library.name
+    objects.mkdir(parents=True, exist_ok=True)
+    destination.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
+        compiled = list(pool.map(lambda unit: _compile(library, unit, objects), library.units))
+    linked = objects / library.filename
+    command = [*library.compiler, "-shared", *map(str, compiled), *library.link_flags]
+    _make(linked, [*command, *_user_flags("LDFLAGS", library), "-o", str(linked)], compiled)
+    target = destination / library.filename
+    target.unlink(missing_ok=True)  # A running process may have the old file mapped.
+    return Path(shutil.copy2(linked, target))
+
+
+def _find(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern))
+
+
+def _user_flags(variable: str, library: Library) -> list[str]:
+    """CXXFLAGS and LDFLAGS are meant for the host compiler, not for bisheng."""
+    return [] if library.name == "npu" else shlex.split(os.environ.get(variable, ""))
+
+
+def _compile(library: Library, unit: Unit, objects: Path) -> Path:
+    target = objects / f"{unit.source.parent.name}.{unit.source.stem}.{unit.variant}.o"
+    rule = target.with_suffix(".d")
+    command = [*library.compiler, *unit.flags, *_user_flags("CXXFLAGS", library)]
+    if library.name == "npu":  # bisheng documents no dependency output for .asc files.
+        inputs = _find(CSRC / "api", "*.h") + _find(KERNELS, "**/*.h")
+    else:
+        command += ["-MMD", "-MF", str(rule), "-MT", "object"]
+        words = shlex.split(rule.read_text().replace("\\\n", " ")) if rule.exists() else []
+        inputs = [Path(word) for word in words[1:]]
+    _make(target, [*command, "-c", str(unit.source), "-o", str(target)], [unit.source, *inputs])
+    return target
+
+
+def _make(target: Path, command: list[str], inputs: Sequence[Path]) -> None:
+    """Runs `command`, unless that very command made `target` after its inputs last changed."""
+    stamp = target.with_suffix(".command")
+    line = shlex.join(command)
+    if target.exists() and stamp.exists() and stamp.read_text() == line:
+        made = target.stat().st_mtime_ns
+        if all(path.exists() and path.stat().st_mtime_ns <= made for path in inputs):
+            return
+    stamp.unlink(missing_ok=True)
+    print(f"building {target.name}", flush=True)
+    if subprocess.run(command, check=False).returncode != 0:
+        raise BuildError(f"this command failed: {line}")
+    stamp.write_text(line)

@@ -1,0 +1,71 @@
+"""Builds the native libraries. Metadata lives in pyproject.toml, compiler flags in csrc/build.py."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from csrc import build as native
+
+
+def plan() -> tuple[list[native.Library], dict[str, str]]:
+    """The libraries that this machine can build, and why it cannot build the others."""
+    libraries, missing = [], {}
+    if compiler := native.host_compiler():
+        libraries += [native.cpu_library(compiler), native.sim_library(compiler)]
+    else:
+        missing["cpu"] = missing["sim"] = (
+            "no C++ compiler was found at install time; install g++ or set CXX, then reinstall"
+        )
+    if cann := os.environ.get("ASCEND_HOME_PATH"):
+        libraries.append(native.npu_library(Path(cann)))
+    else:
+        missing["npu"] = (
+            "ASCEND_HOME_PATH was not set at install time; source CANN's set_env.sh, then reinstall"
+        )
+    return libraries, missing
+
+
+class BuildNative(build_ext):
+    def run(self) -> None:
+        in_place = self.inplace or self.editable_mode
+        package = native.ROOT / "python/ops" if in_place else Path(self.build_lib, "torch_ascend_ops")
+        folder = package / "_lib"
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            libraries, missing = plan()
+            built = [native.build(each, native.ROOT / "build/native", folder) for each in libraries]
+        except native.BuildError as error:
+            raise CompileError(str(error)) from None
+        for stale in set(folder.glob("*.so")) - set(built):
+            stale.unlink()
+        (folder / "missing.json").write_text(json.dumps(missing))
+        for name, reason in missing.items():
+            print(f"torch-ascend-ops: the {name} backend is not built: {reason}", file=sys.stderr)
+        if "cpu" in missing:
+            print("torch-ascend-ops: CPU tensors will use the pure-torch fallback", file=sys.stderr)
+
+
+class PlatformDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class AnyPythonWheel(bdist_wheel):
+    """The libraries use no Python API, so one wheel serves every Python on a platform."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    distclass=PlatformDistribution,
+    cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel},
+)
