@@ -1,4 +1,4 @@
-"""Builds the native libraries. Metadata lives in pyproject.toml, compiler flags in csrc/build.py."""
+"""Builds the native libraries. Metadata is in pyproject.toml, compiler flags in csrc/build.py."""
 
 import json
 import os
@@ -36,7 +36,9 @@ def plan() -> tuple[list[native.Library], dict[str, str]]:
 class BuildNative(build_ext):
     def run(self) -> None:
         in_place = self.inplace or self.editable_mode
-        package = native.ROOT / "python/ops" if in_place else Path(self.build_lib, "torch_ascend_ops")
+        package = (
+            native.ROOT / "python/ops" if in_place else Path(self.build_lib, "torch_ascend_ops")
+        )
         folder = package / "_lib"
         folder.mkdir(parents=True, exist_ok=True)
         try:
