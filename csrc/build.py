@@ -25,17 +25,23 @@ KERNEL_INCLUDES = (f"-I{CSRC}", f"-I{KERNELS}", f"-I{KERNELS / 'include'}")
 SIM_FLAGS = (*HOST_FLAGS, "-O2", "-pthread", *KERNEL_INCLUDES, f"-I{CSRC / 'sim' / 'include'}")
 NPU_ARCH = "dav-2201"  # Atlas A2 and A3.
 
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
-_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-# Every file in cpu/kernels is compiled once for each instruction set of the target processor.
+_AVX2 = ("-DASCEND_OPS_AVX2", "-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-DASCEND_OPS_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_NEON = ("-DASCEND_OPS_NEON",)
+# The files in cpu/kernels are compiled once for each instruction set of the target processor.
+# Narrowest first: the linker keeps the first copy of an inline function that objects share.
 INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         "avx2": _AVX2,
         "avx512": _AVX512,
-        "avx512_vnni": (*_AVX512, "-mavx512vnni", "-mavx512vbmi"),
+        "avx512_vnni": (*_AVX512, "-DASCEND_OPS_VNNI", "-mavx512vnni", "-mavx512vbmi"),
     },
-    "aarch64": {"neon": (), "neon_dotprod": ("-march=armv8.2-a+dotprod",)},
+    "aarch64": {
+        "neon": _NEON,
+        "neon_dotprod": (*_NEON, "-DASCEND_OPS_DOTPROD", "-march=armv8.2-a+dotprod"),
+    },
 }
+INT8_SETS = ("avx512_vnni", "neon_dotprod")  # Only the sparse matmul gains from these.
 
 
 class BuildError(Exception):
@@ -72,11 +78,11 @@ def host_compiler() -> tuple[str, ...] | None:
 def cpu_library(compiler: tuple[str, ...], machine: str = platform.machine()) -> Library:
     flags = (*HOST_FLAGS, "-O3", "-fno-math-errno", f"-I{CSRC}")
     units = [Unit(path, flags) for path in (CSRC / "api/error.cpp", *_find(CSRC / "cpu", "*.cpp"))]
-    # Portable objects link first, so an inline function that they share stays portable.
     for name, extra in {"portable": (), **INSTRUCTION_SETS.get(machine, {})}.items():
         isa_flags = (*flags, *extra, f"-DASCEND_OPS_ISA={name}")
-        units += [Unit(path, isa_flags, name) for path in _find(CSRC / "cpu/kernels", "*.cpp")]
-    return Library("cpu", compiler, tuple(units))
+        kernels = _find(CSRC / "cpu/kernels", "sparse*.cpp" if name in INT8_SETS else "*.cpp")
+        units += [Unit(path, isa_flags, name) for path in kernels]
+    return Library("cpu", compiler, tuple(units), ("-pthread",))
 
 
 def sim_library(compiler: tuple[str, ...]) -> Library:

@@ -1,0 +1,42 @@
+// The entry points of the cpu library. Each runs its kernel's build for the active instruction set.
+//
+// A kernel is `int64_t Kernel(const Args&, const AscendOpsDevice&)`, defined under kernels/ in the
+// namespace ascend_ops::ASCEND_OPS_ISA. It allocates nothing and never throws: scratch memory is
+// its stack or the workspace.
+
+#include "api/softmax.h"
+#include "cpu/isa.h"
+
+// The builds to run, in the order of kIsaNames. Only int8 kernels gain from the last set.
+#if defined(__x86_64__)
+#define FLOAT_BUILDS(each, ...) BUILDS(each, avx512, __VA_ARGS__)
+#define INT8_BUILDS(each, ...) BUILDS(each, avx512_vnni, __VA_ARGS__)
+#define BUILDS(each, last, ...)                                                 \
+  each(portable, __VA_ARGS__) each(avx2, __VA_ARGS__) each(avx512, __VA_ARGS__) \
+      each(last, __VA_ARGS__)
+#elif defined(__aarch64__)
+#define FLOAT_BUILDS(each, ...) BUILDS(each, neon, __VA_ARGS__)
+#define INT8_BUILDS(each, ...) BUILDS(each, neon_dotprod, __VA_ARGS__)
+#define BUILDS(each, last, ...) \
+  each(portable, __VA_ARGS__) each(neon, __VA_ARGS__) each(last, __VA_ARGS__)
+#else
+#define FLOAT_BUILDS(each, ...) each(portable, __VA_ARGS__)
+#define INT8_BUILDS FLOAT_BUILDS
+#endif
+
+#define DECLARE(isa, Kernel, Args)                     \
+  namespace ascend_ops::isa {                          \
+  int64_t Kernel(const Args&, const AscendOpsDevice&); \
+  }
+#define ADDRESS(isa, Kernel) ascend_ops::isa::Kernel,
+
+#define ENTRY(name, Kernel, Args, builds)                                  \
+  builds(DECLARE, Kernel, Args) ASCEND_OPS_ENTRY(name, Args) {             \
+    static constexpr decltype(&ascend_ops::portable::Kernel) kBuilds[] = { \
+        builds(ADDRESS, Kernel)};                                          \
+    const int isa = ascend_ops::ActiveIsa();                               \
+    return isa == kFailed ? kFailed : kBuilds[isa](*args, *device);        \
+  }
+
+ENTRY(softmax, Softmax, SoftmaxArgs, FLOAT_BUILDS)
+ENTRY(softmax_backward, SoftmaxBackward, SoftmaxBackwardArgs, FLOAT_BUILDS)

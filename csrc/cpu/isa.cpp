@@ -1,0 +1,70 @@
+#include "cpu/isa.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <iterator>
+
+#include "api/error.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace ascend_ops {
+namespace {
+
+std::atomic<int> active_isa{kFailed};
+
+int BestIsa() {
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return 0;
+  if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))) {
+    return 1;
+  }
+  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi") ? 3 : 2;
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? 2 : 1;
+#elif defined(__aarch64__)
+  return 1;
+#else
+  return 0;
+#endif
+}
+
+int Activate(const char* cap) {
+  if (cap == nullptr || *cap == '\0') return active_isa = BestIsa();
+  char names[64];
+  int length = 0;
+  for (int isa = 0; isa < static_cast<int>(std::size(kIsaNames)); ++isa) {
+    if (std::strcmp(cap, kIsaNames[isa]) == 0) return active_isa = std::min(isa, BestIsa());
+    length += std::snprintf(names + length, sizeof(names) - length, "%s%s", isa ? ", " : "",
+                            kIsaNames[isa]);
+  }
+  return Fail("TORCH_ASCEND_OPS_MAX_ISA must be one of %s; got '%s'", names, cap);
+}
+
+}  // namespace
+
+int ActiveIsa() {
+  const int isa = active_isa.load(std::memory_order_relaxed);
+  return isa != kFailed ? isa : Activate(std::getenv("TORCH_ASCEND_OPS_MAX_ISA"));
+}
+
+}  // namespace ascend_ops
+
+const char* ascend_ops_cpu_isa(void) {
+  const int isa = ascend_ops::ActiveIsa();
+  return isa == kFailed ? nullptr : ascend_ops::kIsaNames[isa];
+}
+
+int64_t ascend_ops_cpu_cap_isa(const char* name) {
+  return ascend_ops::Activate(name) == kFailed ? kFailed : kDone;
+}

@@ -1,0 +1,32 @@
+// Threads, borrowed from the OpenMP runtime that torch has loaded.
+#pragma once
+
+#include <stdint.h>
+
+#include "api/entry.h"
+
+namespace ascend_ops {
+
+using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end, int64_t worker);
+
+void RunOnTeam(int64_t threads, int64_t workers, int64_t count, RangeFunction function,
+               const void* context);
+
+// How many workers ParallelFor uses at most: one for every `grain` items, up to the thread count.
+constexpr int64_t CountWorkers(const AscendOpsDevice& device, int64_t count, int64_t grain) {
+  const int64_t wanted = grain > 1 ? count / grain : count;
+  return wanted < 1 ? 1 : wanted < device.cores ? wanted : device.cores;
+}
+
+// Splits [0, count) into even, contiguous ranges and calls body(begin, end, worker) for each, where
+// worker < CountWorkers(...) can index scratch memory. The ranges may run one after another, so a
+// body must not wait for another. It must not throw.
+template <class Body>
+void ParallelFor(const AscendOpsDevice& device, int64_t count, int64_t grain, const Body& body) {
+  const RangeFunction call = [](const void* context, int64_t begin, int64_t end, int64_t worker) {
+    (*static_cast<const Body*>(context))(begin, end, worker);
+  };
+  RunOnTeam(device.cores, CountWorkers(device, count, grain), count, call, &body);
+}
+
+}  // namespace ascend_ops

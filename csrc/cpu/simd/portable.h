@@ -1,0 +1,54 @@
+// The primitives in plain C++, for any processor. The other instruction sets define the same ones.
+#pragma once
+
+#include "cpu/simd/types.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+
+// a * b + c, fused where the processor can.
+ASCEND_OPS_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// If either is NaN, the result is b or NaN.
+ASCEND_OPS_INLINE Floats QuickMax(Floats a, Floats b) { return a > b ? a : b; }
+ASCEND_OPS_INLINE Floats QuickMin(Floats a, Floats b) { return a < b ? a : b; }
+
+ASCEND_OPS_INLINE Floats Sqrt(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+// Bit i is set if lane i of a comparison's result is.
+ASCEND_OPS_INLINE uint32_t LaneBits(Ints mask) {
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+}
+
+// Between 16 bits and the upper half of 32.
+ASCEND_OPS_INLINE Uints ToUpperHalves(Shorts x) { return Uints{x[0], x[1], x[2], x[3]} << 16; }
+ASCEND_OPS_INLINE Shorts UpperHalves(Uints x) {
+  Shorts result;
+  for (int i = 0; i < kLanes; ++i) result[i] = x[i] >> 16;
+  return result;
+}
+
+ASCEND_OPS_INLINE Floats FromFloat16(Shorts x) {
+  const Uints bits = ToUpperHalves(x);
+  const Ints magnitude = (Ints)((bits & 0x7fffffff) >> 3);
+  const Ints rebiased = magnitude + (112 << 23);
+  const Ints subnormal = (Ints)((Floats)(rebiased + (1 << 23)) - 0x1p-14f);
+  const Ints finite = magnitude < (1 << 23) ? subnormal : rebiased;
+  const Ints result = magnitude < (31 << 23) ? finite : magnitude | 0x7f800000;
+  return (Floats)((Uints)result | (bits & 0x80000000));
+}
+
+// Rounds to nearest, ties to even.
+ASCEND_OPS_INLINE Shorts ToFloat16(Floats x) {
+  const Uints bits = (Uints)x & 0x7fffffff;
+  const Floats magnitude = (Floats)bits;
+  const Uints normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Uints subnormal = (Uints)(magnitude + 0.5f) - 0x3f000000;  // Floats there are 2^-24 apart.
+  const Uints special = magnitude == magnitude ? Uints{} + 0x7c00 : Uints{} + 0x7e00;
+  const Uints result = magnitude < 0x1p-14f ? subnormal : magnitude < 0x1p16f ? normal : special;
+  return UpperHalves(result << 16 | ((Uints)x & 0x80000000));
+}
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA

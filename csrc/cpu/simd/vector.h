@@ -1,0 +1,186 @@
+// SIMD written once: loads and stores that convert, lane masks and reductions across lanes.
+//
+// Only files under kernels/ include this. Each is compiled once per instruction set, with
+// ASCEND_OPS_ISA naming the set, and keeps everything in that namespace so that the builds cannot
+// be mixed up at link time. None may have a global with a constructor, which would run anywhere.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "api/entry.h"
+
+#if defined(ASCEND_OPS_AVX512)
+#include "cpu/simd/avx512.h"
+#elif defined(ASCEND_OPS_AVX2)
+#include "cpu/simd/avx2.h"
+#elif defined(ASCEND_OPS_NEON)
+#include "cpu/simd/neon.h"
+#else
+#include "cpu/simd/portable.h"
+#endif
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kNan = __builtin_nanf("");
+
+template <class T>
+constexpr T Lesser(T a, T b) {
+  return b < a ? b : a;
+}
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls body(T{}) with the element type of a float dtype.
+template <class Body>
+ASCEND_OPS_INLINE auto WithFloatType(int64_t dtype, const Body& body) {
+  if (dtype == kFloat32) return body(float{});
+  return dtype == kFloat16 ? body(Float16{}) : body(Bfloat16{});
+}
+
+ASCEND_OPS_INLINE Floats Splat(float x) { return x - Floats{}; }  // Adding would lose -0.
+ASCEND_OPS_INLINE Ints Splat(int32_t x) { return x + Ints{}; }
+
+// A count of lanes is either an int from 1 to kLanes, or this, which costs nothing at run time.
+struct AllLanes {
+  constexpr operator int() const { return kLanes; }
+};
+
+template <int... kLane>
+ASCEND_OPS_INLINE Ints LaneNumbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+ASCEND_OPS_INLINE Ints LaneNumbers() {
+  return LaneNumbers(std::make_integer_sequence<int, kLanes>{});
+}
+
+// x in the first `lanes` lanes and `rest` in the others.
+template <class V>
+ASCEND_OPS_INLINE V FirstLanes(V x, AllLanes, V) {
+  return x;
+}
+template <class V>
+ASCEND_OPS_INLINE V FirstLanes(V x, int lanes, V rest) {
+  return LaneNumbers() < lanes ? x : rest;
+}
+
+// Unaligned access that touches no byte past `lanes` lanes. The other lanes load as 0.
+template <class V>
+ASCEND_OPS_INLINE V LoadBits(const void* from, AllLanes) {
+  V x;
+  memcpy(&x, from, sizeof(V));
+  return x;
+}
+template <class V>
+ASCEND_OPS_INLINE void StoreBits(void* to, V x, AllLanes) {
+  memcpy(to, &x, sizeof(V));
+}
+template <class V>
+ASCEND_OPS_INLINE V LoadBits(const void* from, int lanes) {
+#ifdef ASCEND_OPS_AVX512
+  if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi32((1 << lanes) - 1, from);
+  if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi16((1 << lanes) - 1, from);
+#else
+  if (lanes == kLanes) return LoadBits<V>(from, AllLanes{});
+  V x{};
+  memcpy(&x, from, sizeof(V) / kLanes * lanes);
+  return x;
+#endif
+}
+template <class V>
+ASCEND_OPS_INLINE void StoreBits(void* to, V x, int lanes) {
+#ifdef ASCEND_OPS_AVX512
+  if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi32(to, (1 << lanes) - 1, (__m512i)x);
+  if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi16(to, (1 << lanes) - 1, (__m256i)x);
+#else
+  if (lanes == kLanes) return StoreBits(to, x, AllLanes{});
+  memcpy(to, &x, sizeof(V) / kLanes * lanes);
+#endif
+}
+
+// Rounds to nearest, ties to even. A NaN is cut short instead, since rounding could carry out of
+// it.
+ASCEND_OPS_INLINE Shorts ToBfloat16(Floats x) {
+  const Uints bits = (Uints)x;
+  return UpperHalves(x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000);
+}
+
+// Every float type loads as Floats, and int32_t as Ints.
+template <class T, class Count = AllLanes>
+ASCEND_OPS_INLINE auto Load(const T* from, Count lanes = {}) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return FromFloat16(LoadBits<Shorts>(from, lanes));
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    return (Floats)ToUpperHalves(LoadBits<Shorts>(from, lanes));
+  } else {
+    return LoadBits<decltype(Splat(T{}))>(from, lanes);
+  }
+}
+
+template <class T, class Count, class Scalar>
+ASCEND_OPS_INLINE auto LoadOr(const T* from, Count lanes, Scalar rest) {
+  return FirstLanes(Load(from, lanes), lanes, Splat(rest));
+}
+
+template <class T, class Count = AllLanes>
+ASCEND_OPS_INLINE void Store(T* to, decltype(Load(to)) x, Count lanes = {}) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    StoreBits(to, ToFloat16(x), lanes);
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    StoreBits(to, ToBfloat16(x), lanes);
+  } else {
+    StoreBits(to, x, lanes);
+  }
+}
+
+// The address may lie outside any buffer.
+ASCEND_OPS_INLINE void Prefetch(const void* base, int64_t bytes_ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
+}
+
+// NaN if either is, like torch.maximum.
+ASCEND_OPS_INLINE Floats Maximum(Floats a, Floats b) { return a != a ? a : QuickMax(a, b); }
+
+template <int kDistance, class V, int... kLane>
+ASCEND_OPS_INLINE V SwapLanes(V x, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(x, Ints{(kLane ^ kDistance)...});
+#endif
+}
+
+// Combines the lanes as a binary tree.
+template <int kDistance = kLanes / 2, class V, class Combine>
+ASCEND_OPS_INLINE auto FoldLanes(V x, const Combine& combine) {
+  x = combine(x, SwapLanes<kDistance>(x, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (kDistance > 1) {
+    return FoldLanes<kDistance / 2>(x, combine);
+  } else {
+    return +x[0];
+  }
+}
+
+template <class V>
+ASCEND_OPS_INLINE auto SumLanes(V x) {
+  return FoldLanes(x, [](V a, V b) { return a + b; });
+}
+
+// Independent accumulators that a loop needs to hide the latency of its arithmetic.
+constexpr int kChains = 4;
+
+// Calls body(index, chain, lanes) for each vector of [begin, end), in order. chain < kChains picks
+// the accumulator; it is a constant once inlined.
+template <class Body>
+ASCEND_OPS_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) {
+  int64_t i = begin;
+  for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; ++chain) body(i + chain * kLanes, chain, AllLanes{});
+  }
+  for (; i + kLanes <= end; i += kLanes) body(i, 0, AllLanes{});
+  if (i < end) body(i, 1, static_cast<int>(end - i));
+}
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA
