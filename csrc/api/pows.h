@@ -13,8 +13,8 @@ typedef struct {
   const void* x;
   int64_t x_pitch;                  // May be less than cols, even 0.
   void* y;                          // Contiguous.
-  int64_t exponent_bits;            // A float32, in the low half.
-  const float* exponent_on_device;  // If not null, it stands in for exponent_bits.
+  double exponent;                  // Already rounded to float32.
+  const float* exponent_on_device;  // If not null, it stands in for exponent.
 } PowsArgs;
 
 ASCEND_OPS_ENTRY(pows, PowsArgs);

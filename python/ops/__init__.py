@@ -1,7 +1,10 @@
 """PyTorch operators for Atlas NPUs and CPUs. Importing the package registers torch.ops.ascend.*."""
 
 from . import sim
+from ._argmax import argmax
 from ._backend import backend_for, use_backend
+from ._pows import pows
+from ._reduce import reduce_max, reduce_mean, reduce_min, reduce_sum
 from ._softmax import (
     SoftmaxStep,
     SoftmaxStepWithTileMax,
@@ -13,7 +16,13 @@ from ._softmax import (
 __all__ = [
     "SoftmaxStep",
     "SoftmaxStepWithTileMax",
+    "argmax",
     "backend_for",
+    "pows",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_sum",
     "sim",
     "softmax_flashv2",
     "softmax_flashv2_",

@@ -37,7 +37,8 @@ class Operator:
     """(info, in_dims, *args), as for torch.library.register_vmap."""
 
     def __init__(self) -> None:
-        self.name, _, overload = _LIBRARY.define(self.schema).partition(".")
+        _LIBRARY.define(self.schema)
+        self.name, _, overload = self.schema.partition("(")[0].partition(".")
         self.op = getattr(getattr(torch.ops.ascend, self.name), overload or "default")
         self._function = _autograd_function(self)
 
