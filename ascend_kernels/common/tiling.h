@@ -1,0 +1,45 @@
+// Arithmetic that every op's tiling needs.
+#pragma once
+
+#include "api/entry.h"
+#include "torch_ascend_ops/hardware.h"
+
+namespace ascend_ops {
+
+inline uint32_t ElementBytes(int64_t dtype) {
+  return dtype == kFloat16 || dtype == kBfloat16 ? 2 : 4;
+}
+
+inline int64_t UsableUbBytes(const AscendOpsDevice& device) {
+  return device.ub_bytes - kSelectReserveBytes;
+}
+
+// The largest n up to `most` for which fits(n), or 0. Whatever is below a fit must fit too.
+template <typename Fits>
+int64_t LargestThatFits(int64_t most, Fits fits) {
+  int64_t least = 0;
+  while (least < most) {
+    const int64_t middle = most - (most - least) / 2;
+    if (fits(middle)) {
+      least = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return least;
+}
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+};
+
+// This core's part of `items`. The parts differ by at most one item.
+__aicore__ inline Range ShareOfThisCore(int64_t items) {
+  const int64_t cores = AscendC::GetBlockNum(), core = AscendC::GetBlockIdx();
+  const int64_t each = items / cores, extra = items % cores;
+  const int64_t begin = core * each + Lesser(core, extra);
+  return {begin, begin + each + (core < extra ? 1 : 0)};
+}
+
+}  // namespace ascend_ops
