@@ -4,6 +4,9 @@
 // namespace ascend_ops::ASCEND_OPS_ISA. It allocates nothing and never throws: scratch memory is
 // its stack or the workspace.
 
+#include "api/argmax.h"
+#include "api/pows.h"
+#include "api/reduce.h"
 #include "api/softmax.h"
 #include "cpu/isa.h"
 
@@ -38,5 +41,8 @@
     return isa == kFailed ? kFailed : kBuilds[isa](*args, *device);        \
   }
 
+ENTRY(argmax, Argmax, ArgmaxArgs, FLOAT_BUILDS)
+ENTRY(pows, Pows, PowsArgs, FLOAT_BUILDS)
+ENTRY(reduce, Reduce, ReduceArgs, FLOAT_BUILDS)
 ENTRY(softmax, Softmax, SoftmaxArgs, FLOAT_BUILDS)
 ENTRY(softmax_backward, SoftmaxBackward, SoftmaxBackwardArgs, FLOAT_BUILDS)

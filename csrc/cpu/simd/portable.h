@@ -25,9 +25,8 @@ ASCEND_OPS_INLINE uint32_t LaneBits(Ints mask) {
 // Between 16 bits and the upper half of 32.
 ASCEND_OPS_INLINE Uints ToUpperHalves(Shorts x) { return Uints{x[0], x[1], x[2], x[3]} << 16; }
 ASCEND_OPS_INLINE Shorts UpperHalves(Uints x) {
-  Shorts result;
-  for (int i = 0; i < kLanes; ++i) result[i] = x[i] >> 16;
-  return result;
+  x >>= 16;
+  return Shorts{uint16_t(x[0]), uint16_t(x[1]), uint16_t(x[2]), uint16_t(x[3])};
 }
 
 ASCEND_OPS_INLINE Floats FromFloat16(Shorts x) {

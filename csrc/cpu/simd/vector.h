@@ -41,6 +41,8 @@ ASCEND_OPS_INLINE auto WithFloatType(int64_t dtype, const Body& body) {
 ASCEND_OPS_INLINE Floats Splat(float x) { return x - Floats{}; }  // Adding would lose -0.
 ASCEND_OPS_INLINE Ints Splat(int32_t x) { return x + Ints{}; }
 
+constexpr uint32_t kEveryLane = (1 << kLanes) - 1;  // As LaneBits gives it.
+
 // A count of lanes is either an int from 1 to kLanes, or this, which costs nothing at run time.
 struct AllLanes {
   constexpr operator int() const { return kLanes; }
@@ -77,13 +79,19 @@ ASCEND_OPS_INLINE void StoreBits(void* to, V x, AllLanes) {
 }
 template <class V>
 ASCEND_OPS_INLINE V LoadBits(const void* from, int lanes) {
-#ifdef ASCEND_OPS_AVX512
+#if defined(ASCEND_OPS_AVX512)
   if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi32((1 << lanes) - 1, from);
   if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi16((1 << lanes) - 1, from);
 #else
   if (lanes == kLanes) return LoadBits<V>(from, AllLanes{});
   V x{};
-  memcpy(&x, from, sizeof(V) / kLanes * lanes);
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes - 1; ++i) {
+    auto lane = x[0];
+    memcpy(&lane, static_cast<const char*>(from) + i * sizeof(lane), sizeof(lane));
+    x[i] = lane;
+    if (i + 1 == lanes) break;
+  }
   return x;
 #endif
 }
@@ -139,8 +147,17 @@ ASCEND_OPS_INLINE void Prefetch(const void* base, int64_t bytes_ahead) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
 }
 
-// NaN if either is, like torch.maximum.
-ASCEND_OPS_INLINE Floats Maximum(Floats a, Floats b) { return a != a ? a : QuickMax(a, b); }
+ASCEND_OPS_INLINE Floats KeepNan([[maybe_unused]] Floats a, Floats quick_result) {
+#ifdef ASCEND_OPS_NEON
+  return quick_result;  // Its max and min keep NaN by themselves.
+#else
+  return a != a ? a : quick_result;
+#endif
+}
+
+// NaN if either is, like torch.maximum and torch.minimum.
+ASCEND_OPS_INLINE Floats Maximum(Floats a, Floats b) { return KeepNan(a, QuickMax(a, b)); }
+ASCEND_OPS_INLINE Floats Minimum(Floats a, Floats b) { return KeepNan(a, QuickMin(a, b)); }
 
 template <int kDistance, class V, int... kLane>
 ASCEND_OPS_INLINE V SwapLanes(V x, std::integer_sequence<int, kLane...>) {
@@ -170,17 +187,25 @@ ASCEND_OPS_INLINE auto SumLanes(V x) {
 // Independent accumulators that a loop needs to hide the latency of its arithmetic.
 constexpr int kChains = 4;
 
-// Calls body(index, chain, lanes) for each vector of [begin, end), in order. chain < kChains picks
-// the accumulator; it is a constant once inlined.
+// Calls body(index, lanes) for each vector of [0, count), in order.
 template <class Body>
-ASCEND_OPS_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) {
-  int64_t i = begin;
-  for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
+ASCEND_OPS_INLINE void ForEachVector(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, AllLanes{});
+  if (i < count) body(i, static_cast<int>(count - i));
+}
+
+// The same with body(index, chain, lanes). chain < kChains picks the accumulator, and is a constant
+// once inlined.
+template <class Body>
+ASCEND_OPS_INLINE void ForEachVectorInChains(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
 #pragma GCC unroll 4
     for (int chain = 0; chain < kChains; ++chain) body(i + chain * kLanes, chain, AllLanes{});
   }
-  for (; i + kLanes <= end; i += kLanes) body(i, 0, AllLanes{});
-  if (i < end) body(i, 1, static_cast<int>(end - i));
+  for (; i + kLanes <= count; i += kLanes) body(i, 0, AllLanes{});
+  if (i < count) body(i, 1, static_cast<int>(count - i));
 }
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -1,0 +1,99 @@
+// Sum, mean, maximum and minimum along an axis. Above a few terms, results combine as a binary
+// tree.
+
+#include "api/reduce.h"
+
+#include "cpu/kernels/axis.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+namespace {
+
+// The largest power of two below `length`: where a tree over that many items forks.
+int64_t Fork(int64_t length) { return int64_t{1} << (63 - __builtin_clzll(length - 1)); }
+
+template <class Op, class T>
+VectorOf<T> ReduceRow(const T* x, int64_t length) {
+  if (length <= kSpan) return CombineSpan<Op>(x, length);
+  const int64_t fork = Fork(length);
+  const VectorOf<T> left = ReduceRow<Op>(x, fork);
+  return Op{}(left, ReduceRow<Op>(x + fork, length - fork));
+}
+
+// Leaves each column's result in `results`, combined with what is there if `merge`.
+template <class Op, class T>
+void ReduceColumns(const T* x, int64_t pitch, int64_t length, int64_t width, VectorOf<T>* results,
+                   bool merge) {
+  const auto put = [&](int64_t at, VectorOf<T> value) ASCEND_OPS_INLINE_LAMBDA {
+    VectorOf<T>& result = results[static_cast<uint64_t>(at) / kLanes];
+    result = merge ? Op{}(result, value) : value;
+  };
+  if (length <= kRowGroup) {
+    return ForEachVector(width, [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      put(at, CombineRows<Op>(x + at, pitch, length, lanes));
+    });
+  }
+  VectorOf<T> own[kMaxStrip / kLanes];
+  VectorOf<T>* subtree = merge ? own : results;
+  const int64_t fork = Fork(length);
+  ReduceColumns<Op>(x, pitch, fork, width, subtree, false);
+  ReduceColumns<Op>(x + fork * pitch, pitch, length - fork, width, subtree, true);
+  if (!merge) return;
+  for (int64_t at = 0; at < width; at += kLanes) put(at, own[at / kLanes]);
+}
+
+template <class Count>
+ASCEND_OPS_INLINE void Finish(const ReduceArgs& args, int64_t at, Ints results, Count lanes) {
+  Store(static_cast<int32_t*>(args.out) + at, results, lanes);
+}
+
+template <class Count>
+ASCEND_OPS_INLINE void Finish(const ReduceArgs& args, int64_t at, Floats results, Count lanes) {
+  if (args.reduction == kReduceSum) results += 0.0f;  // Like torch's, a sum is never -0.
+  if (args.divisor != 1) results /= static_cast<float>(args.divisor);
+  WithFloatType(args.out_dtype, [&](auto type) ASCEND_OPS_INLINE_LAMBDA {
+    Store(static_cast<decltype(type)*>(args.out) + at, results, lanes);
+  });
+}
+
+// args.out is [outer, parts, inner].
+template <class Op, class T>
+void ReduceParts(const ReduceArgs& args, int64_t parts, const AscendOpsDevice& device) {
+  if (args.x.inner == 1) {
+    return ForEachPiece<T>(args.x, parts, device, [&](const Piece<T>& piece) {
+      const auto result = FoldLanes(ReduceRow<Op>(piece.data, piece.length), Op{});
+      Finish(args, piece.result, Splat(result), 1);
+    });
+  }
+  ForEachPiece<T>(args.x, parts, device, [&](const Piece<T>& piece) {
+    VectorOf<T> results[kMaxStrip / kLanes];
+    ReduceColumns<Op>(piece.data, args.x.length_pitch, piece.length, piece.width, results, false);
+    ForEachVector(piece.width, [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      Finish(args, piece.result + at, results[at / kLanes], lanes);
+    });
+  });
+}
+
+template <class Op, class T>
+void ReduceWith(const ReduceArgs& args, const AscendOpsDevice& device) {
+  const int64_t parts = CountParts(args.x);
+  if (parts == 1) return ReduceParts<Op, T>(args, 1, device);
+  alignas(64) ScalarOf<T> partials[kMaxPartials];
+  ReduceArgs second = args;
+  second.x = ViewOfParts(args.x, parts, partials);
+  ReduceParts<Op, T>({args.x, args.reduction, 1, partials, second.x.dtype}, parts, device);
+  ReduceParts<Op, ScalarOf<T>>(second, 1, device);
+}
+
+}  // namespace
+
+int64_t Reduce(const ReduceArgs& args, const AscendOpsDevice& device) {
+  WithElementType(args.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (args.reduction == kReduceSum) ReduceWith<Sum, T>(args, device);
+    if (args.reduction == kReduceMax) ReduceWith<Max, T>(args, device);
+    if (args.reduction == kReduceMin) ReduceWith<Min, T>(args, device);
+  });
+  return kDone;
+}
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA
