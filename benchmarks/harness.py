@@ -80,6 +80,12 @@ def describe(shape: Sequence[int], dtype: torch.dtype) -> str:
     return f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
 
 
+def random_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The same values on every device."""
+    values = torch.randn(shape) if dtype.is_floating_point else torch.randint(-1000, 1000, shape)
+    return values.to(device, dtype)
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from handing freed blocks back to the kernel.
 

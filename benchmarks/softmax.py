@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .harness import Case, Contest, describe
+from .harness import Case, Contest, describe, random_tensor
 
 Tensors = tuple[Tensor, ...]
 
@@ -23,7 +23,7 @@ def formula(x: Tensor, in_sum: Tensor, in_max: Tensor) -> Tensors:
 
 
 def _inputs(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensors:
-    x = torch.randn(shape).to(device, dtype)
+    x = random_tensor(shape, dtype, device)
     return x, (torch.rand(shape[0], 1) + 1).to(device), (torch.randn(shape[0], 1) + 3).to(device)
 
 

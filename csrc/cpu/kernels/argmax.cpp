@@ -11,7 +11,7 @@ namespace {
 // Where a later value takes the lead: it is larger, or it is the first NaN.
 template <class V>
 ASCEND_OPS_INLINE Ints Beats(V later, V best) {
-  return ~(later <= best) & (best == best);
+  return ~((later <= best) | IsNan(best));
 }
 
 // Contiguous [outer, parts, inner].
@@ -26,7 +26,7 @@ void SearchRow(const Piece<T>& piece, const Winners<ScalarOf<T>>& winners) {
   const auto span = [&](int64_t begin) { return Lesser<int64_t>(kSpan, piece.length - begin); };
   auto best = Max::Identity(ScalarOf<T>{});
   int64_t at = 0;
-  for (int64_t begin = 0; begin < piece.length && best == best; begin += kSpan) {
+  for (int64_t begin = 0; begin < piece.length && !__builtin_isnan(float(best)); begin += kSpan) {
     const VectorOf<T> max = CombineSpan<Max>(piece.data + begin, span(begin));
     if (LaneBits(max <= best) == kEveryLane) continue;
     best = FoldLanes(max, Max{});
@@ -35,7 +35,7 @@ void SearchRow(const Piece<T>& piece, const Winners<ScalarOf<T>>& winners) {
   // Nothing before the winner is NaN or as large. Lanes past the end come after it.
   for (;; at += kLanes) {
     const VectorOf<T> values = Load(piece.data + at, int(Lesser<int64_t>(kLanes, span(at))));
-    if (const uint32_t found = LaneBits(best == best ? values == best : values != values)) {
+    if (const uint32_t found = LaneBits((values == best) | IsNan(values))) {
       winners.indices[piece.result] = piece.first + at + __builtin_ctz(found);
       if (winners.values) winners.values[piece.result] = best;
       return;
@@ -61,7 +61,7 @@ void SearchColumns(const Piece<T>& piece, int64_t pitch, const Winners<ScalarOf<
       Ints row = Splat(rows - 1);
       for (int32_t i = rows - 2; i >= 0; --i) {
         const VectorOf<T> values = Load(group + i * pitch + at, lanes);
-        row = (values == max) | (values != values) ? Splat(i) : row;
+        row = (values == max) | IsNan(values) ? Splat(i) : row;
       }
       Store(best + at, beaten ? max : Load(best + at));
       Store(best_row + at, beaten ? row + begin : Load(best_row + at));

@@ -45,8 +45,7 @@ template <class T>
 bool HasNan(const RowLayout& layout, const T* x, int64_t cols) {
   Ints found{};
   layout.ForEachVector(0, cols, [&](int64_t at, int, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-    const Floats values = Load(x + at, lanes);
-    found |= values != values;
+    found |= IsNan(Load(x + at, lanes));
   });
   return LaneBits(found) != 0;
 }

@@ -147,6 +147,9 @@ ASCEND_OPS_INLINE void Prefetch(const void* base, int64_t bytes_ahead) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
 }
 
+ASCEND_OPS_INLINE Ints IsNan(Floats x) { return x != x; }
+ASCEND_OPS_INLINE Ints IsNan(Ints) { return Ints{}; }
+
 ASCEND_OPS_INLINE Floats KeepNan([[maybe_unused]] Floats a, Floats quick_result) {
 #ifdef ASCEND_OPS_NEON
   return quick_result;  // Its max and min keep NaN by themselves.
