@@ -69,3 +69,9 @@ def device(target, backend):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Makes flash_attention cut tiny inputs into many ragged tiles."""
+    monkeypatch.setattr(torch_ascend_ops._attention, "tile_shape", lambda query: (4, 6))

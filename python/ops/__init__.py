@@ -2,9 +2,12 @@
 
 from . import sim
 from ._argmax import argmax
+from ._attention import flash_attention
+from ._attention_merge import finalize_attention, merge_attention
 from ._backend import backend_for, use_backend
 from ._pows import pows
 from ._reduce import reduce_max, reduce_mean, reduce_min, reduce_sum
+from ._ring_attention import ring_attention
 from ._softmax import (
     SoftmaxStep,
     SoftmaxStepWithTileMax,
@@ -12,17 +15,23 @@ from ._softmax import (
     softmax_flashv2_,
     softmax_flashv2_tile_max,
 )
+from ._transformers import register_transformers_attention
 
 __all__ = [
     "SoftmaxStep",
     "SoftmaxStepWithTileMax",
     "argmax",
     "backend_for",
+    "finalize_attention",
+    "flash_attention",
+    "merge_attention",
     "pows",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_sum",
+    "register_transformers_attention",
+    "ring_attention",
     "sim",
     "softmax_flashv2",
     "softmax_flashv2_",

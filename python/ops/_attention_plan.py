@@ -1,0 +1,124 @@
+"""Which tiles of the score matrix are computed, and what happens to the scores in each."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def tile_shape(query: Tensor) -> tuple[int, int]:
+    """The most queries and keys in a tile, which spans every batch and head of `query`."""
+    if torch.compiler.is_compiling():
+        return 1024, 1 << 30  # the loop is unrolled, so every tile costs compile time
+    if query.is_cpu:
+        budget, most_rows = 1 << 19, 256  # scores stay in cache between the two matmuls
+    else:
+        budget, most_rows = 1 << 25, 1024  # each launch needs enough work to pay for itself
+    heads = max(math.prod(query.shape[:-2]), 1)
+    rows = max(1, min(query.size(-2), most_rows, max(64, budget // (heads * 512))))
+    return rows, max(256, budget // (heads * rows))
+
+
+def mask_tile(mask: Tensor, rows: slice, cols: slice) -> Tensor:
+    """The view of `mask` that broadcasts to one tile."""
+    whole = slice(None)
+    return mask[..., whole if mask.size(-2) == 1 else rows, whole if mask.size(-1) == 1 else cols]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything about one attention call but its tensors.
+
+    Query i sees key j if `min_diagonal <= j - i <= max_diagonal`; None is no limit.
+    """
+
+    scale: float
+    tile: tuple[int, int]  # from tile_shape
+    groups: int = 1  # query heads for each key head
+    min_diagonal: int | None = None
+    max_diagonal: int | None = None
+    q_offset: int = 0
+    softcap: float | None = None
+    score_mod: ScoreMod | None = None
+    dropout_p: float = 0.0
+    dropout_seed: int | None = None  # None draws from the device's default generator
+
+    def tiles(self, q_len: int, kv_len: int) -> Iterator[tuple[slice, list[slice]]]:
+        """Yields each block of queries with the blocks of keys that it can see.
+
+        Where there is nothing to see the block is empty, so that the loops need no special case.
+        """
+        height, width = self.tile
+        for top in range(0, max(q_len, 1), height):
+            bottom = min(top + height, q_len)
+            start = 0 if self.min_diagonal is None else max(top + self.min_diagonal, 0)
+            stop = kv_len if self.max_diagonal is None else min(bottom + self.max_diagonal, kv_len)
+            blocks = [slice(left, min(left + width, stop)) for left in range(start, stop, width)]
+            yield slice(top, bottom), blocks or [slice(0, 0)]
+
+    @property
+    def modifies(self) -> bool:
+        return self.softcap is not None or self.score_mod is not None
+
+    def modify(self, scores: Tensor, rows: slice, cols: slice) -> Tensor:
+        """Applies softcap, then score_mod."""
+        if self.softcap is not None:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        if self.score_mod is None or not scores.numel():
+            return scores
+        first, last = rows.start + self.q_offset, rows.stop + self.q_offset
+        q_pos = torch.arange(first, last, device=scores.device).unsqueeze(1)
+        kv_pos = torch.arange(cols.start, cols.stop, device=scores.device).unsqueeze(0)
+        # Autograd forbids a score_mod that works in place to write to a leaf.
+        modified = self.score_mod(scores.clone() if scores.requires_grad else scores, q_pos, kv_pos)
+        if not isinstance(modified, Tensor) or not modified.is_floating_point():
+            got = modified.dtype if isinstance(modified, Tensor) else type(modified).__name__
+            raise TypeError(f"flash_attention: score_mod must return a float tensor, got {got}")
+        if modified.shape != scores.shape:
+            raise ValueError(
+                "flash_attention: score_mod must return the shape of its scores, "
+                f"{list(scores.shape)}, got {list(modified.shape)}"
+            )
+        # The tile is about to be overwritten, and this one may be the caller's or autograd's.
+        return modified.to(scores.dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def hide(self, scores: Tensor, mask: Tensor | None, rows: slice, cols: slice) -> Tensor:
+        """Applies the mask, causality and the window. May overwrite `scores`."""
+        if mask is not None:
+            mask = mask_tile(mask, rows, cols)
+            if mask.dtype == torch.bool:
+                scores = torch.where(mask, scores, -math.inf)
+            else:
+                scores = scores + mask.to(scores.dtype)
+            scores = scores.contiguous()  # a transposed mask passes its layout on
+
+        # Only the columns that a limiting diagonal crosses are touched.
+        height, width = scores.shape[-2:]
+        shift = rows.start - cols.start
+        if self.max_diagonal is not None and (first := self.max_diagonal + shift + 1) < width:
+            edge = scores[..., max(first, 0) :]
+            edge.masked_fill_(_all_true(edge).triu_(min(first, 0)), -math.inf)
+        if self.min_diagonal is not None and (last := self.min_diagonal + shift - 1) + height > 0:
+            edge = scores[..., : last + height]
+            edge.masked_fill_(_all_true(edge).tril_(last), -math.inf)
+        return scores
+
+    def dropout_generator(self, device: torch.device) -> torch.Generator | None:
+        """A generator that gives every pass over the tiles the same dropout masks."""
+        if self.dropout_seed is None:
+            return None
+        return torch.Generator(device).manual_seed(self.dropout_seed)
+
+    def dropout_factors(self, tile: Tensor, generator: torch.Generator | None) -> Tensor:
+        """0 for each dropped weight of the next tile and 1 / (1 - p) for each kept one."""
+        draws = torch.rand(tile.shape, generator=generator, dtype=tile.dtype, device=tile.device)
+        boost = 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
+        return (draws >= self.dropout_p).to(tile.dtype) * boost
+
+
+def _all_true(tile: Tensor) -> Tensor:
+    return torch.ones(tile.shape[-2:], dtype=torch.bool, device=tile.device)
