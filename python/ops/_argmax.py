@@ -43,6 +43,7 @@ def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
 class Argmax(Operator):
     schema = "argmax(Tensor x, int? dim=None, bool keepdim=False) -> Tensor"
     differentiable = False
+    replayable = True
 
     def check(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> None:
         check_dtype(self.name, "x", x, FLOATS_AND_INT32)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,13 @@ DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int3
 
 # AscendOpsDevice: workspace, its bytes, cores, cube cores, UB bytes, L2 bytes, stream.
 _DEVICE = struct.Struct("PqqqqqP")
+
+
+class _Watch(threading.local):
+    launches: list[tuple[Entry, tuple[Any, ...]]] | None = None
+
+
+watch = _Watch()  # While `watch.launches` is a list, this thread's cpu launches are added to it.
 
 
 class Entry:
@@ -38,12 +46,12 @@ class Entry:
         for i in self._pointers:
             tensor = values[i]
             values[i] = 0 if tensor is None else tensor.data_ptr()
-        args = self._pack(*values)
-        if backend == "cpu":  # The common case of _launch, without its context managers.
-            device = _cpu_device(torch.get_num_threads())
-            status = getattr(loaded["cpu"], self._symbol)(args, device)
-            if status == 0:
+        if backend == "cpu":
+            if watch.launches is not None:
+                watch.launches.append((self, fields))
+            if (status := self.on_cpu(values)) == 0:
                 return
+        args = self._pack(*values)
         tensors = [fields[i] for i in self._pointers if fields[i] is not None]
         if backend != "cpu":
             status = self._launch(backend, args, tensors, None)
@@ -53,6 +61,11 @@ class Entry:
         if status != 0:
             reason = loaded[backend].text("ascend_ops_last_error")
             raise RuntimeError(f"{self._name} failed on the {backend} backend: {reason}")
+
+    def on_cpu(self, values: Sequence[float]) -> int:
+        """The common case of `_launch`, without its context managers. Tensors are addresses."""
+        function = getattr(loaded["cpu"], self._symbol)
+        return function(self._pack(*values), _cpu_device(torch.get_num_threads()))
 
     def _launch(
         self, backend: str, args: bytes, tensors: list[Tensor], workspace: Tensor | None

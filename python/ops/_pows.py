@@ -35,6 +35,7 @@ def pows(x: Tensor, exponent: float | Tensor) -> Tensor:
 @register
 class Pows(Operator):
     schema = "pows(Tensor x, Scalar exponent) -> Tensor"
+    replayable = True
 
     def check(self, x: Tensor, exponent: Any) -> None:
         check_dtype(self.name, "x", x, FLOATS)

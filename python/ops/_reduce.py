@@ -48,6 +48,7 @@ def reduce_min(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool 
 class _Reduce(Operator):
     """Each reduction is locally a weighted sum over a divisor, which gives both derivatives."""
 
+    replayable = True
     kind: ClassVar[int]
     dtypes: ClassVar[Sequence[torch.dtype]] = FLOATS_AND_INT32
 

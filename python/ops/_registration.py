@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from . import _npu
 from . import _torch_private as private
 from ._backend import cpu_backend
+from ._replay import Replayer
 
 _LIBRARY = torch.library.Library("ascend", "FRAGMENT")
 
@@ -24,9 +26,14 @@ class Operator:
 
     schema: ClassVar[str]
     differentiable: ClassVar[bool] = True  # False if every output is an integer.
+    # True if `native` reads no tensor's values, and leaves alone an output that a kernel wrote.
+    # Then _replay.py may repeat its launches.
+    replayable: ClassVar[bool] = False
 
     check: Callable[..., None]
     """(*args): raises on bad arguments. It runs first on every backend and on fake tensors."""
+    check_addresses: Callable[..., None]
+    """(*positional args): for an op that writes its inputs, the checks that need real tensors."""
     fake: Callable[..., Any]
     """(*args): uninitialised outputs, with the strides of the real ones."""
     reference: Callable[..., Any]
@@ -103,17 +110,28 @@ def register(cls: _O) -> _O:
     op, check, compute = operator.op, operator.check, operator.compute
     written = [i for i, a in enumerate(op._schema.arguments) if a.alias_info is not None]
 
+    def prepare_to_write(*args: Any) -> None:
+        operator.check_addresses(*args)
+        torch.autograd.graph.increment_version([args[i] for i in written])
+
     def run(backend: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if written:
+            prepare_to_write(*args)
         # Without view tracking, an output that is a view of a temporary is an ordinary tensor.
         with private.below_view_tracking():
-            result = compute(backend, *args, **kwargs)
-        if written:
-            torch.autograd.graph.increment_version([args[i] for i in written])
-        return result
+            return compute(backend, *args, **kwargs)
+
+    def check_and_run(backend: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        check(*args, **kwargs)
+        return run(backend, args, kwargs)
+
+    replay = Replayer(partial(check_and_run, "cpu"), prepare_to_write if written else None)
 
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
-        check(*args, **kwargs)
-        return run(cpu_backend(args[0]), args, kwargs)
+        backend = cpu_backend(args[0])
+        if backend == "cpu" and operator.replayable:
+            return replay(args, kwargs)
+        return check_and_run(backend, args, kwargs)
 
     def on_npu(*args: Any, **kwargs: Any) -> Any:
         check(*args, **kwargs)
@@ -125,8 +143,7 @@ def register(cls: _O) -> _O:
         return result
 
     def elsewhere(*args: Any, **kwargs: Any) -> Any:
-        check(*args, **kwargs)
-        return run("reference", args, kwargs)
+        return check_and_run("reference", args, kwargs)
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         check(*args, **kwargs)

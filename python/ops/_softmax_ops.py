@@ -32,6 +32,7 @@ Outputs = tuple[Tensor, ...]
 @register
 class SoftmaxFlashv2(Operator):
     schema = f"softmax_flashv2({_ARGUMENTS}) -> ({_RESULTS})"
+    replayable = True
     outputs = 4
     state_prefix = "in_"
 
@@ -147,10 +148,8 @@ class SoftmaxFlashv2InPlace(SoftmaxFlashv2):
     def fake(self, *tensors: Any, **options: Any) -> Tensor:
         return _dense_like(tensors[1])
 
-    def compute(self, backend: str, *tensors: Any, **options: Any) -> Any:
-        x, sum, max = tensors
-        check_disjoint(self.name, x=x, sum=sum, max=max)  # Fake tensors have no addresses.
-        return super().compute(backend, *tensors, **options)
+    def check_addresses(self, x: Tensor, sum: Tensor, max: Tensor) -> None:
+        check_disjoint(self.name, x=x, sum=sum, max=max)
 
     def reference(self, *tensors: Any, **options: Any) -> Tensor:
         *results, exp_max = super().reference(*tensors, **options)
