@@ -6,7 +6,11 @@
 
 namespace ascend_ops {
 
-inline uint32_t ElementBytes(int64_t dtype) {
+constexpr int64_t kLineBytes = 512;  // Cores that touch the same line of global memory take turns.
+constexpr int64_t kTileBytes = 32768;  // Larger loads gain nothing, and delay the first result.
+constexpr int64_t kLeastTileElements = 1024;  // Less is not worth a core of its own.
+
+__host__ __aicore__ inline constexpr uint32_t ElementBytes(int64_t dtype) {
   return dtype == kFloat16 || dtype == kBfloat16 ? 2 : 4;
 }
 
@@ -27,6 +31,13 @@ int64_t LargestThatFits(int64_t most, Fits fits) {
     }
   }
   return least;
+}
+
+// A tile size for `items`, a multiple of `unit`, that gives every core the same number of tiles. It
+// is at most `most`, itself such a multiple, and no smaller than `least` for the cores' sake.
+inline int64_t EvenTile(int64_t items, int64_t least, int64_t most, int64_t unit, int64_t cores) {
+  const int64_t tiles = RoundUp(DivideUp(items, most), cores);
+  return RoundUp(Greater(DivideUp(items, tiles), Lesser(least, Lesser(items, most))), unit);
 }
 
 struct Range {

@@ -16,7 +16,7 @@ from ._registration import Operator, register, save, saved_primals
 
 _SIGNATURE = "(Tensor x, int[1]? dim=None, bool keepdim=False) -> Tensor"
 
-Dims = Sequence[int] | None
+Dims = list[int] | None
 
 
 def reduce_sum(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:

@@ -4,7 +4,7 @@
 // result depends on its own valid columns and the layout alone.
 #pragma once
 
-#include "torch_ascend_ops/strided.h"
+#include "torch_ascend_ops/columns.h"
 
 namespace ascend_ops {
 
@@ -39,6 +39,9 @@ __aicore__ inline void ReduceShortLines(const LocalTensor<float>& dst, const Lin
     const LocalTensor<float> from = src.data[line * src.pitch];
     if constexpr (kOp == Binary::kAdd) {
       AscendC::WholeReduceSum(dst[line], from, mask, repeats, 1, 1, stride);
+    } else if constexpr (kOp == Binary::kMin) {
+      AscendC::WholeReduceMin(dst[line], from, mask, repeats, 1, 1, stride,
+                              AscendC::ReduceOrder::ORDER_ONLY_VALUE);
     } else {
       AscendC::WholeReduceMax(dst[line], from, mask, repeats, 1, 1, stride,
                               AscendC::ReduceOrder::ORDER_ONLY_VALUE);
@@ -59,6 +62,8 @@ __aicore__ inline void ReduceBlocks(const LocalTensor<float>& dst, uint32_t dst_
     const LocalTensor<float> from = src[run * src_stride * kBlockFloats];
     if constexpr (kOp == Binary::kAdd) {
       AscendC::BlockReduceSum(to, from, repeats, mask, dst_stride, 1, src_stride);
+    } else if constexpr (kOp == Binary::kMin) {
+      AscendC::BlockReduceMin(to, from, repeats, mask, dst_stride, 1, src_stride);
     } else {
       AscendC::BlockReduceMax(to, from, repeats, mask, dst_stride, 1, src_stride);
     }
@@ -106,18 +111,7 @@ __aicore__ inline void ReduceNz(const LocalTensor<float>& dst, const LocalTensor
   }
   const uint32_t size = tile.rows * kFractalCols;
   const uint32_t whole = tile.valid_cols / kFractalCols, ragged = tile.valid_cols % kFractalCols;
-  const Lines<> folded{scratch, 0};
-  uint32_t pairs = whole / 2, kept = whole - pairs;
-  if (pairs > 0) Apply<kOp>(folded, {src, 0}, {src[kept * size], 0}, 1, pairs * size);
-  if (kept > pairs) {
-    const Lines<> middle{src[pairs * size], 0};
-    Apply<Binary::kSecond>({scratch[pairs * size], 0}, middle, middle, 1, size);
-  }
-  while (kept > 1) {
-    pairs = kept / 2;
-    kept -= pairs;
-    Apply<kOp>(folded, folded, {scratch[kept * size], 0}, 1, pairs * size);
-  }
+  ReduceColumns<kOp>(scratch, src, scratch, whole, size);
   const Lines<> rows{scratch, kFractalCols};
   if (ragged > 0) Apply<kOp>(rows, rows, {src[whole * size], kFractalCols}, tile.rows, ragged);
   ReduceShortLines<kOp>(dst, rows, tile.rows, kFractalCols);
@@ -138,13 +132,14 @@ __aicore__ inline void SpreadOverBlocks(const LocalTensor<T>& dst, const LocalTe
   VectorBarrier();
 }
 
-// dst[row] = the pairwise sum (kAdd) or the maximum (kMax) of the row's valid columns.
+// dst[row] = the pairwise sum (kAdd), maximum (kMax) or minimum (kMin) of the row's valid columns.
 template <Binary kOp>
 __aicore__ inline void ReduceRows(const LocalTensor<float>& dst, const LocalTensor<float>& src,
                                   const LocalTensor<float>& scratch, const TileShape& tile) {
-  static_assert(kOp == Binary::kAdd || kOp == Binary::kMax);
+  static_assert(kOp == Binary::kAdd || kOp == Binary::kMax || kOp == Binary::kMin);
   if (tile.valid_cols == 0) {
-    AscendC::Duplicate(dst, kOp == Binary::kAdd ? 0.0f : -kInfinity, tile.rows);
+    constexpr float kExtreme = kOp == Binary::kMax ? -kInfinity : kInfinity;
+    AscendC::Duplicate(dst, kOp == Binary::kAdd ? 0.0f : kExtreme, tile.rows);
     VectorBarrier();
   } else if (tile.layout == Layout::kNd) {
     detail::ReduceNd<kOp>(dst, src, scratch, tile);
