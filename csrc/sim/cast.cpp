@@ -1,0 +1,141 @@
+// Cast: the pairs of types that an A2 has, and its rounding modes.
+#include <limits>
+
+#include "sim/vector_unit.h"
+
+namespace ascend_ops::sim {
+namespace {
+
+using AscendC::RoundMode;
+
+// Sets of rounding modes, a bit for each.
+constexpr int kNone = 1 << static_cast<int>(RoundMode::CAST_NONE);
+constexpr int kOdd = 1 << static_cast<int>(RoundMode::CAST_ODD);
+constexpr int kExplicit = kOdd - 1 - kNone;
+
+// Holds every value of From exactly.
+template <typename From>
+using Exact = std::conditional_t<sizeof(From) == 8, long double, double>;
+
+double RoundToInteger(double value, RoundMode mode) {
+  if (mode == RoundMode::CAST_FLOOR) return std::floor(value);
+  if (mode == RoundMode::CAST_CEIL) return std::ceil(value);
+  if (mode == RoundMode::CAST_ROUND) return std::round(value);
+  return mode == RoundMode::CAST_TRUNC ? std::trunc(value) : std::rint(value);
+}
+
+template <typename To, typename From>
+To RoundToFloat(From from, RoundMode mode) {
+  const To nearest = static_cast<float>(from);
+  if (mode == RoundMode::CAST_NONE || mode == RoundMode::CAST_RINT) return nearest;
+  const auto magnitude = [](uint64_t bits) -> Exact<From> {
+    return std::fabs(static_cast<float>(FromBits<To>(bits)));
+  };
+  const Exact<From> value = from;
+  const Exact<From> size = std::fabs(value);
+  if (value != value || magnitude(BitsOf(nearest)) == size) return nearest;
+  // The bits of the two neighbours, towards zero and away from it, differ by one.
+  const uint64_t inner = BitsOf(nearest) - (magnitude(BitsOf(nearest)) > size);
+  if (mode == RoundMode::CAST_ROUND) {
+    const bool tie = size - magnitude(inner) == magnitude(inner + 1) - size;
+    return tie ? FromBits<To>(inner + 1) : nearest;
+  }
+  if (mode == RoundMode::CAST_ODD) return FromBits<To>(inner | 1);
+  const bool outwards = mode == (value < 0 ? RoundMode::CAST_FLOOR : RoundMode::CAST_CEIL);
+  return FromBits<To>(inner + outwards);
+}
+
+template <typename To, typename From>
+To ConvertOne(From from, RoundMode mode) {
+  if constexpr (std::is_same_v<To, From>) {
+    return RoundToInteger(from, mode) + 0.0;  // An A2 loses the sign of zero.
+  } else if constexpr (!std::is_integral_v<To>) {
+    return RoundToFloat<To>(from, mode);
+  } else {
+    using Limits = std::numeric_limits<To>;
+    const double value = RoundToInteger(from, mode);
+    if (value != value) return 0;
+    if (value >= static_cast<double>(Limits::max())) return Limits::max();
+    return value <= Limits::min() ? Limits::min() : static_cast<To>(value);
+  }
+}
+
+template <typename To, typename From>
+void ConvertLanes(Register& out, const Register& in, size_t lanes, RoundMode mode) {
+  for (size_t i = 0; i < lanes; ++i) {
+    SetElement(out.data, i, ConvertOne<To>(Element<From>(in.data, i), mode));
+  }
+  const bool poisoned = AnySet(in.poison, lanes * sizeof(From));
+  std::memset(out.poison, 0, lanes * sizeof(To));
+  for (size_t i = 0; poisoned && i < lanes; ++i) {
+    if (AnySet(in.poison + i * sizeof(From), sizeof(From))) {
+      (out.bytes() + i * sizeof(To)).Poison(sizeof(To));
+    }
+  }
+}
+
+struct Conversion {
+  Type from;
+  Type to;
+  int modes;
+  void (*run)(Register& out, const Register& in, size_t lanes, RoundMode mode);
+};
+
+template <typename From, typename To>
+constexpr Conversion Pair(int modes) {
+  return {TypeOf<From>(), TypeOf<To>(), modes, ConvertLanes<To, From>};
+}
+
+constexpr Conversion kConversions[] = {
+    Pair<int8_t, Half>(kNone),
+    Pair<uint8_t, Half>(kNone),
+    Pair<int16_t, Half>(kNone | kExplicit),
+    Pair<int16_t, float>(kNone),
+    Pair<Half, int8_t>(kNone | kExplicit),
+    Pair<Half, uint8_t>(kNone | kExplicit),
+    Pair<Half, int16_t>(kExplicit),
+    Pair<Half, int32_t>(kExplicit),
+    Pair<Half, float>(kNone),
+    Pair<Bfloat, int32_t>(kExplicit),
+    Pair<Bfloat, float>(kNone),
+    Pair<int32_t, int16_t>(kNone),
+    Pair<int32_t, float>(kNone | kExplicit),
+    Pair<int32_t, int64_t>(kNone),
+    Pair<float, int16_t>(kExplicit),
+    Pair<float, Half>(kNone | kExplicit | kOdd),
+    Pair<float, Bfloat>(kExplicit),
+    Pair<float, int32_t>(kExplicit),
+    Pair<float, float>(kExplicit),
+    Pair<float, int64_t>(kExplicit),
+    Pair<int64_t, int32_t>(kNone),
+    Pair<int64_t, float>(kExplicit),
+};
+
+const Conversion& FindConversion(Type from, Type to, RoundMode mode) {
+  constexpr const char* kModes[] = {"NONE", "RINT", "FLOOR", "CEIL", "ROUND", "TRUNC", "ODD"};
+  for (const Conversion& each : kConversions) {
+    if (each.from == from && each.to == to && (each.modes >> static_cast<int>(mode) & 1))
+      return each;
+  }
+  Fail(Rule::kType, {"an A2 does not cast ", NameOf(from), " to ", NameOf(to), " with CAST_",
+                     kModes[static_cast<int>(mode)]});
+}
+
+}  // namespace
+
+void Convert(const Call& call, const Operand& dst, const Operand& src, RoundMode mode,
+             const Extent& extent) {
+  Core& core = Enter(call);
+  const Conversion& conversion = FindConversion(src.tensor.type, dst.tensor.type, mode);
+  VectorUnit unit(core, extent, std::max(SizeOf(conversion.from), SizeOf(conversion.to)), 1);
+  unit.CheckDestination(dst, kUnaryStrides);
+  unit.CheckSource("src", src, kUnaryStrides);
+  Register in, out;
+  while (unit.Next()) {
+    unit.Load(src, in);
+    conversion.run(out, in, unit.used_lanes(), mode);
+    unit.Store(dst, out);
+  }
+}
+
+}  // namespace ascend_ops::sim

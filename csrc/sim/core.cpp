@@ -1,0 +1,210 @@
+#include "sim/core.h"
+
+#include <atomic>
+
+namespace ascend_ops::sim {
+namespace {
+
+thread_local Core* running = nullptr;
+
+// Memories are kept between cores and launches, since making one costs more than a small kernel
+// takes. There is no lock that a fork could leave held.
+constexpr int kSpares = 4;
+std::atomic<LocalMemory*> spares[kMemories][kSpares];
+
+void Keep(int memory, LocalMemory* spare) {
+  for (auto& slot : spares[memory]) {
+    if (spare) spare = slot.exchange(spare);
+  }
+  delete spare;
+}
+
+pipe_t SourceOf(AscendC::HardEvent event) { return pipe_t(static_cast<int>(event) / 8); }
+pipe_t DestinationOf(AscendC::HardEvent event) { return pipe_t(static_cast<int>(event) % 8); }
+
+std::string NameOfFlag(AscendC::HardEvent event, int id) {
+  return Join({"flag ", NameOf(SourceOf(event)), "_", NameOf(DestinationOf(event)), " ", id});
+}
+
+}  // namespace
+
+Core& RunningCore() { return *running; }
+
+const CoreId& ThisCore() { return running->id; }
+
+std::string NameOf(const CoreId& core) {
+  return Join({core.cube ? "cube core " : "vector core ", core.block});
+}
+
+Core::Core(const Chip& chip, const CoreId& id, int number, int cores)
+    : chip(chip), id(id), number(number), call(chip.grid.call), other_cores(cores) {
+  running = this;
+}
+
+Core::~Core() {
+  running = nullptr;
+  for (int memory = 0; memory < kMemories; ++memory) Keep(memory, memories_[memory]);
+}
+
+Clock Core::Before(pipe_t pipe) const {
+  // The scalar unit issues everything, so its waits hold for every pipe. Its own loads and stores
+  // are in order among themselves, but another pipe needs a flag to see them.
+  Clock clock = awaited_[PIPE_S];
+  clock[PIPE_S] = pipe == PIPE_S ? issued_[PIPE_S] : 0;
+  Merge(clock, awaited_[pipe]);
+  return clock;
+}
+
+Clock Core::After(pipe_t pipe) const {
+  Clock clock = Before(pipe);
+  clock[pipe] = issued_[pipe];
+  return clock;
+}
+
+Instruction& Core::Issue(pipe_t pipe, double cycles) {
+  CheckPipe(pipe);
+  log.push_back({call, pipe, Before(pipe), {}, cycles, {}});
+  issued_[pipe] = log.size();
+  return log.back();
+}
+
+void Core::Await(pipe_t pipe, const Clock& clock) { Merge(awaited_[pipe], clock); }
+
+void Core::CheckPipe(pipe_t pipe) const {
+  if (id.cube ? pipe == PIPE_V : pipe == PIPE_M || pipe == PIPE_MTE1 || pipe == PIPE_FIX) {
+    Fail(Rule::kPlacement, {"this core has no ", NameOf(pipe), " pipe, and would skip the call"});
+  }
+}
+
+int Core::FlagKey(AscendC::HardEvent event, int id) const {
+  CheckField("the event id", id, 0, kEventIds - 1);
+  CheckPipe(SourceOf(event));
+  CheckPipe(DestinationOf(event));
+  return static_cast<int>(event) * kEventIds + id;
+}
+
+void Core::RaiseFlag(AscendC::HardEvent event, int id) {
+  const int key = FlagKey(event, id);
+  for (const Flag& flag : raised_) {
+    if (flag.key == key) {
+      Fail(Rule::kFlag, {NameOfFlag(event, id), " is still set, by ", Describe(flag.set_by)});
+    }
+  }
+  raised_.push_back({key, call, After(SourceOf(event))});
+}
+
+void Core::AwaitFlag(AscendC::HardEvent event, int id) {
+  const int key = FlagKey(event, id);
+  const auto flag = std::find_if(raised_.begin(), raised_.end(),
+                                 [key](const Flag& each) { return each.key == key; });
+  if (flag == raised_.end()) {
+    Fail(Rule::kDeadlock, {"waits for ", NameOfFlag(event, id), ", which has not been set"});
+  }
+  Await(DestinationOf(event), flag->clock);
+  raised_.erase(flag);
+}
+
+void Core::Barrier(pipe_t pipe) {
+  if (pipe == PIPE_S) Fail(Rule::kField, {"there is no barrier for PIPE_S"});
+  if (pipe == PIPE_ALL) {
+    awaited_.fill(issued_);
+  } else {
+    CheckPipe(pipe);
+    Await(pipe, After(pipe));
+  }
+}
+
+void Core::Finish() const {
+  for (const Flag& flag : raised_) {
+    const auto event = static_cast<AscendC::HardEvent>(flag.key / kEventIds);
+    FailAt(flag.set_by, Rule::kFlag,
+           {NameOfFlag(event, flag.key % kEventIds), " is left set for the next kernel"});
+  }
+  for (int pipe = PIPE_V; pipe < kPipes; ++pipe) {
+    if (issued_[pipe] > awaited_[PIPE_S][pipe]) {
+      FailAt(log[issued_[pipe] - 1].call, Rule::kRace,
+             {"may still be running when the kernel ends; without a TPipe, end with "
+              "PipeBarrier<PIPE_ALL>"});
+    }
+  }
+  if (atomic_add) FailAt(chip.grid.call, Rule::kFlag, {"SetAtomicAdd is left on"});
+}
+
+void Core::CheckOperand(const char* name, const Local& tensor, Memory memory, int alignment) const {
+  if (tensor.memory != memory) {
+    Fail(Rule::kPlacement,
+         {name, " must be in ", NameOf(memory), ", not in ", NameOf(tensor.memory)});
+  }
+  if (id.cube == (memory == Memory::kUb)) {
+    Fail(Rule::kPlacement, {"this core has no ", NameOf(memory), ", and would skip the call"});
+  }
+  if (tensor.address % alignment) {
+    Fail(Rule::kAlignment, {name, " must be aligned to ", alignment, " bytes, but is at ",
+                            NameOf(memory), " address ", tensor.address});
+  }
+  allocator.CheckAlive(name, tensor);
+}
+
+void Core::CheckRange(const Local& tensor, int64_t offset, int64_t end) const {
+  const int64_t start = tensor.address - tensor.begin;
+  const int64_t bytes = RoundUp(tensor.end, kBlockBytes) - tensor.begin;
+  if (start + offset < 0 || start + end > bytes) {
+    Fail(Rule::kOverflow, {"touches bytes ", start + offset, " to ", start + end, " of a ", bytes,
+                           "-byte buffer in ", NameOf(tensor.memory)});
+  }
+}
+
+LocalMemory& Core::Borrow(Memory memory) {
+  LocalMemory*& mine = memories_[static_cast<int>(memory)];
+  if (!mine) {
+    for (auto& slot : spares[static_cast<int>(memory)]) {
+      if (!mine) mine = slot.exchange(nullptr);
+    }
+    if (!mine) mine = new LocalMemory(memory);
+    mine->Reset();
+  }
+  return *mine;
+}
+
+LocalMemory& Core::Use(Memory memory) {
+  LocalMemory& mine = Borrow(memory);
+  mine.Begin(log.back().pipe, log.size(), log.back().after);
+  return mine;
+}
+
+void Core::Poison(const Local& tensor) {
+  Borrow(tensor.memory).At(tensor.begin).Poison(tensor.end - tensor.begin);
+}
+
+Bytes Core::Touch(const Local& tensor, int64_t offset, int64_t bytes, bool write) {
+  CheckRange(tensor, offset, offset + bytes);
+  LocalMemory& memory = Use(tensor.memory);
+  const int64_t first = tensor.address + offset;
+  const int64_t last = first + bytes;
+  for (int64_t at = first / kBlockBytes * kBlockBytes; at < last; at += kBlockBytes) {
+    const uint32_t mask =
+        ByteMask(std::max(first, at) - at, std::min<int64_t>(last - at, kBlockBytes));
+    memory.Touch(at / kBlockBytes, mask, write);
+  }
+  return memory.At(first);
+}
+
+Bytes Core::Read(const Local& tensor, int64_t offset, int64_t bytes) {
+  return Touch(tensor, offset, bytes, false);
+}
+
+Bytes Core::Write(const Local& tensor, int64_t offset, int64_t bytes) {
+  return Touch(tensor, offset, bytes, true);
+}
+
+void RaiseFlag(const Call& call, AscendC::HardEvent event, int id) {
+  Enter(call).RaiseFlag(event, id);
+}
+
+void AwaitFlag(const Call& call, AscendC::HardEvent event, int id) {
+  Enter(call).AwaitFlag(event, id);
+}
+
+void Barrier(const Call& call, pipe_t pipe) { Enter(call).Barrier(pipe); }
+
+}  // namespace ascend_ops::sim

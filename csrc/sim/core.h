@@ -1,0 +1,105 @@
+// The state of one core during one launch.
+//
+// The model runs each call at once, in program order. What the device would run concurrently is
+// tracked with vector clocks, so a race is found whatever the timing.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sim/instruction.h"
+#include "sim/local_memory.h"
+#include "sim/queues.h"
+#include "sim/violation.h"
+
+namespace ascend_ops::sim {
+
+class GlobalMemory;
+class Scheduler;
+
+// What the cores of one launch share.
+struct Chip {
+  const Grid& grid;
+  bool timed;
+  GlobalMemory& global;
+  Scheduler* scheduler;  // Null unless the kernel is marked __mix__.
+};
+
+class Core {
+ public:
+  // Becomes the calling thread's running core. `number` is its place among all of the launch's.
+  Core(const Chip& chip, const CoreId& id, int number, int cores);
+  Core(const Core&) = delete;
+  ~Core();
+
+  // Logs the current call as the next instruction of `pipe`.
+  Instruction& Issue(pipe_t pipe, double cycles = 0);
+
+  // What is sure to have finished before the next instruction of `pipe` starts.
+  Clock Before(pipe_t pipe) const;
+  // The same, and all that `pipe` has been given so far.
+  Clock After(pipe_t pipe) const;
+  // Holds back the later instructions of `pipe`, and for PIPE_S all of them, until `clock`.
+  void Await(pipe_t pipe, const Clock& clock);
+
+  void RaiseFlag(AscendC::HardEvent event, int id);
+  void AwaitFlag(AscendC::HardEvent event, int id);
+  void Barrier(pipe_t pipe);
+  // The checks for the end of the kernel.
+  void Finish() const;
+
+  void CheckPipe(pipe_t pipe) const;
+  // Refuses an operand that is elsewhere, misaligned, or in a buffer that has been freed.
+  void CheckOperand(const char* name, const Local& tensor, Memory memory, int alignment) const;
+  // Refuses the bytes from `offset` up to `end`, counted from the tensor's start, if not its own.
+  void CheckRange(const Local& tensor, int64_t offset, int64_t end) const;
+
+  // The memory, ready for the latest instruction to touch.
+  LocalMemory& Use(Memory memory);
+  // Checks and records an access by the latest instruction.
+  Bytes Read(const Local& tensor, int64_t offset, int64_t bytes);
+  Bytes Write(const Local& tensor, int64_t offset, int64_t bytes);
+  void Poison(const Local& tensor);
+
+  const Chip& chip;
+  const CoreId id;
+  const int number;
+  Call call;  // The one being run.
+  std::vector<Instruction> log;
+  std::vector<Clock> other_cores;  // By number: what cross-core flags have shown to be finished.
+  Allocator allocator;
+  std::optional<Type> atomic_add;
+  bool last_product_was_large = false;
+  std::array<bool, kCapacity[static_cast<int>(Memory::kL0b)] / kFractalBytes> l0b_is_sparse{};
+
+ private:
+  struct Flag {
+    int key;
+    Call set_by;
+    Clock clock;
+  };
+
+  int FlagKey(AscendC::HardEvent event, int id) const;
+  LocalMemory& Borrow(Memory memory);
+  Bytes Touch(const Local& tensor, int64_t offset, int64_t bytes, bool write);
+
+  Clock issued_{};
+  std::array<Clock, kPipes> awaited_{};
+  std::vector<Flag> raised_;
+  std::array<LocalMemory*, kMemories> memories_{};
+};
+
+std::string NameOf(const CoreId& core);
+
+// The core that the calling thread is running.
+Core& RunningCore();
+
+// The same, after noting which call of the kernel it has reached.
+inline Core& Enter(const Call& call) {
+  Core& core = RunningCore();
+  core.call = call;
+  return core;
+}
+
+}  // namespace ascend_ops::sim

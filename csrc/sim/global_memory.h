@@ -1,0 +1,93 @@
+// Global memory during one launch: which bytes are the caller's, and who has touched them.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "sim/instruction.h"
+#include "sim/local_memory.h"
+
+namespace ascend_ops::sim {
+
+class Core;
+
+// The bytes of one of the caller's tensors: runs of `run_bytes`, at the points of a lattice.
+struct Region {
+  struct Axis {
+    int64_t count;
+    int64_t pitch;
+  };
+
+  bool Contains(uintptr_t address, int64_t bytes) const;
+
+  uintptr_t allocation;  // Where the tensor's storage starts.
+  uintptr_t start;
+  int64_t run_bytes;
+  std::vector<Axis> axes;  // Largest pitch first.
+  // Only the workspace may hold undefined bytes. Its poison is made at the first access.
+  bool is_workspace;
+  std::vector<uint8_t> poison;
+};
+
+class GlobalMemory {
+ public:
+  enum class Kind { kRead, kWrite, kAtomic };
+
+  explicit GlobalMemory(std::vector<Region>& regions) : regions_(regions) {}
+
+  // Checks and records a copy by the core's latest instruction. The poison of the result is null
+  // outside the workspace.
+  Bytes Copy(Core& core, const Global& tensor, const Bursts& bursts, Kind kind);
+
+  // The same for one element, through the core's data cache.
+  Bytes Load(Core& core, const Global& element);
+  Bytes Store(Core& core, const Global& element);
+  void Flush(Core& core, const Global& element, bool all_lines);
+
+  int64_t read_bytes = 0;
+  int64_t written_bytes = 0;
+
+ private:
+  // The sequence of a scalar store that is still in its core's cache.
+  static constexpr Sequence kUnflushed = UINT32_MAX;
+
+  struct Access {
+    Call call;
+    CoreId id;
+    int core;
+    pipe_t pipe;
+    Kind kind;
+    Sequence sequence;
+    int64_t order;  // Among all accesses of the launch.
+  };
+  // Bytes with one history: the last plain write, if any, and the accesses since.
+  struct Segment {
+    uintptr_t end;
+    std::vector<Access> accesses;
+  };
+  struct CachedLine {
+    int64_t loaded;  // An order.
+    bool dirty;
+  };
+
+  Region& Find(const Global& tensor, const Bursts& bursts);
+  Access NewAccess(const Core& core, Kind kind);
+  void Split(uintptr_t address);
+  void Record(const Core& core, uintptr_t begin, uintptr_t end, const Access& access,
+              int64_t cached_since = INT64_MAX);
+
+  std::vector<Region>& regions_;
+  std::map<uintptr_t, Segment> segments_;
+  std::map<std::pair<int, uintptr_t>, CachedLine> data_caches_;  // By core and line.
+  int64_t accesses_ = 0;
+};
+
+void CheckAligned(const Global& tensor, int alignment);
+
+// Reads from the result of GlobalMemory::Copy.
+void ReadGlobal(Bytes dst, Bytes global, int64_t offset, int64_t count);
+
+// Copies runs that are `src_pitch` apart to `dst`, or adds them to it under SetAtomicAdd.
+void StoreBursts(Core& core, const Global& dst, const Bursts& bursts, Bytes src, int64_t src_pitch);
+
+}  // namespace ascend_ops::sim

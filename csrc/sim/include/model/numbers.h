@@ -1,0 +1,123 @@
+// The element types. Conversions to 16 bits round to nearest, ties to even.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace ascend_ops::sim {
+
+template <typename To, typename From>
+To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+inline float HalfToFloat(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000u) << 16;
+  const uint32_t magnitude = (bits & 0x7fffu) << 13;
+  if (magnitude >= 0x0f800000u) return BitCast<float>(sign | magnitude | 0x7f800000u);
+  if (magnitude >= 0x00800000u) return BitCast<float>(sign | (magnitude + 0x38000000u));
+  return BitCast<float>(sign | BitCast<uint32_t>((bits & 0x3ff) * 0x1p-24f));
+}
+
+inline uint16_t FloatToHalf(float value) {
+  const uint32_t sign = BitCast<uint32_t>(value) >> 16 & 0x8000u;
+  const uint32_t magnitude = BitCast<uint32_t>(value) & 0x7fffffffu;
+  if (magnitude > 0x7f800000u) return sign | 0x7e00u;
+  if (magnitude >= 0x47800000u) return sign | 0x7c00u;
+  // Adding 0.5 rounds a subnormal to a multiple of 2^-24.
+  if (magnitude < 0x38800000u) return sign | BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f);
+  return sign | (magnitude - 0x38000000u + 0xfffu + (magnitude >> 13 & 1)) >> 13;
+}
+
+inline float BfloatToFloat(uint16_t bits) { return BitCast<float>(uint32_t{bits} << 16); }
+
+inline uint16_t FloatToBfloat(float value) {
+  const uint32_t bits = BitCast<uint32_t>(value);
+  if (value != value) return bits >> 16 | 0x40u;
+  return (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+
+template <float (*Widen)(uint16_t), uint16_t (*Narrow)(float)>
+struct Float16 {
+  Float16() = default;
+  template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T>>>
+  Float16(T value) : bits(Narrow(static_cast<float>(value))) {}
+  operator float() const { return Widen(bits); }
+
+  uint16_t bits;
+};
+
+using Half = Float16<HalfToFloat, FloatToHalf>;
+using Bfloat = Float16<BfloatToFloat, FloatToBfloat>;
+
+enum class Type : uint8_t {
+  kInt8,
+  kUint8,
+  kInt16,
+  kUint16,
+  kInt32,
+  kUint32,
+  kInt64,
+  kUint64,
+  kHalf,
+  kBfloat,
+  kFloat,
+  kDouble,
+};
+
+constexpr int SizeOf(Type type) {
+  constexpr int kSizes[] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
+  return kSizes[static_cast<int>(type)];
+}
+
+template <typename T>
+constexpr Type TypeOf() {
+  if constexpr (std::is_integral_v<T>) {
+    return static_cast<Type>(2 * __builtin_ctz(sizeof(T)) + std::is_unsigned_v<T>);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return sizeof(T) == 4 ? Type::kFloat : Type::kDouble;
+  } else {
+    static_assert(std::is_same_v<T, Half> || std::is_same_v<T, Bfloat>, "not an element type");
+    return std::is_same_v<T, Half> ? Type::kHalf : Type::kBfloat;
+  }
+}
+
+// A scalar operand of any element type, in the low bytes.
+template <typename T>
+uint64_t BitsOf(const T& value) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  return bits;
+}
+
+template <typename T>
+T FromBits(uint64_t bits) {
+  T value;
+  std::memcpy(static_cast<void*>(&value), &bits, sizeof(T));
+  return value;
+}
+
+// Takes any integer inside braces, where a conversion to int64_t could be narrowing.
+struct Integer {
+  template <typename T>
+  constexpr Integer(T integer) : value(static_cast<int64_t>(integer)) {}
+  constexpr operator int64_t() const { return value; }
+
+  int64_t value;
+};
+
+}  // namespace ascend_ops::sim
+
+using half = ascend_ops::sim::Half;
+using bfloat16_t = ascend_ops::sim::Bfloat;
+
+namespace AscendC {
+
+inline float ToFloat(const bfloat16_t& value) { return value; }
+inline bfloat16_t ToBfloat16(const float& value) { return value; }
+
+}  // namespace AscendC
