@@ -8,6 +8,7 @@
 #include "api/pows.h"
 #include "api/reduce.h"
 #include "api/softmax.h"
+#include "api/sparse.h"
 #include "cpu/isa.h"
 
 // The builds to run, in the order of kIsaNames. Only int8 kernels gain from the last set.
@@ -46,3 +47,4 @@ ENTRY(pows, Pows, PowsArgs, FLOAT_BUILDS)
 ENTRY(reduce, Reduce, ReduceArgs, FLOAT_BUILDS)
 ENTRY(softmax, Softmax, SoftmaxArgs, FLOAT_BUILDS)
 ENTRY(softmax_backward, SoftmaxBackward, SoftmaxBackwardArgs, FLOAT_BUILDS)
+ENTRY(sparse_matmul, SparseMatmul, SparseMatmulArgs, INT8_BUILDS)

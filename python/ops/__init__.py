@@ -15,11 +15,19 @@ from ._softmax import (
     softmax_flashv2_,
     softmax_flashv2_tile_max,
 )
+from ._sparse import (
+    sparse4to2_pack,
+    sparse4to2_prune,
+    sparse4to2_quant_matmul,
+    sparse4to2_unpack,
+)
+from ._sparse_linear import Sparse4to2Linear
 from ._transformers import register_transformers_attention
 
 __all__ = [
     "SoftmaxStep",
     "SoftmaxStepWithTileMax",
+    "Sparse4to2Linear",
     "argmax",
     "backend_for",
     "finalize_attention",
@@ -36,5 +44,9 @@ __all__ = [
     "softmax_flashv2",
     "softmax_flashv2_",
     "softmax_flashv2_tile_max",
+    "sparse4to2_pack",
+    "sparse4to2_prune",
+    "sparse4to2_quant_matmul",
+    "sparse4to2_unpack",
     "use_backend",
 ]
