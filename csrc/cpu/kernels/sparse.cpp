@@ -7,7 +7,6 @@
 #include "cpu/kernels/sparse_weight.h"
 #include "cpu/parallel.h"
 
-
 namespace ascend_ops::ASCEND_OPS_ISA {
 namespace {
 
@@ -26,8 +25,8 @@ constexpr int64_t kTaskTokens = 256;
 constexpr int64_t kTaskSumBytes = 256 << 10;
 
 constexpr int64_t kStackScratchBytes = 64 << 10;  // Saves small calls the request for a workspace.
-constexpr int64_t kMinWorkPerThread = 2048;  // Blocks times tokens: about 10 us.
-constexpr int64_t kDecodeCost = 4;  // Of a block, in tokens.
+constexpr int64_t kMinWorkPerThread = 2048;       // Blocks times tokens: about 10 us.
+constexpr int64_t kDecodeCost = 4;                // Of a block, in tokens.
 
 struct Task {
   int64_t first_token, tokens;
@@ -131,10 +130,11 @@ void MultiplyByPanels(SparseWeight weight, Task task, int64_t first_block, int b
       const int64_t strip = task.first_strip + panel.strip + r;
       Uints excess = {};
       for (int b = 0; b < blocks; ++b) {
-        weight.ForEachStep(strip, first_block + b, [&](int s, const Step& step) ASCEND_OPS_INLINE_LAMBDA {
-          excess = AddExcess(excess, step);
-          panel.steps[b][s][r] = step;
-        });
+        weight.ForEachStep(strip, first_block + b,
+                           [&](int s, const Step& step) ASCEND_OPS_INLINE_LAMBDA {
+                             excess = AddExcess(excess, step);
+                             panel.steps[b][s][r] = step;
+                           });
       }
       panel.excess[r] = excess;
     }
