@@ -1,0 +1,75 @@
+"""The 2:4 sparse int8 matmul, against dense int8 matmuls of the same weight."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torch_ascend_ops import sparse4to2_pack, sparse4to2_prune
+
+from .harness import Call, Case, Contest
+
+
+def _cpu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> dict[str, Call]:
+    def int_mm() -> Tensor:
+        return (torch._int_mm(x, weight.T) * weight_scale).mul_(x_scale[:, None]).bfloat16()
+
+    # oneDNN's fast kernel takes unsigned activations with one scale, and the inputs allow that.
+    onednn = partial(
+        torch.ops.onednn.qlinear_pointwise,
+        *(x.view(torch.uint8), float(x_scale[0]), 0),
+        torch.ops.onednn.qlinear_prepack(weight, list(x.shape)),
+        *(weight_scale, torch.zeros(len(weight), dtype=torch.int64)),
+        *(None, 1.0, 0, torch.bfloat16, "none", [], ""),
+    )
+    return {"torch._int_mm": int_mm, "oneDNN qlinear": onednn}
+
+
+def _npu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> dict[str, Call]:
+    import torch_npu
+
+    dense = partial(
+        torch_npu.npu_quant_matmul, x, pertoken_scale=x_scale, output_dtype=torch.bfloat16
+    )
+    fractal = torch_npu.npu_format_cast(weight.T.contiguous(), torch_npu.Format.FRACTAL_NZ)
+    return {
+        "npu_quant_matmul": partial(dense, weight.T, weight_scale),
+        "npu_quant_matmul NZ": partial(dense, fractal, weight_scale),
+    }
+
+
+def _contest(m: int, n: int, k: int, device: torch.device) -> Contest:
+    x = torch.randint(0, 128, (m, k), dtype=torch.int8).to(device)
+    weight = sparse4to2_prune(torch.randint(-128, 128, (n, k), dtype=torch.int8))
+    stored = [part.to(device) for part in sparse4to2_pack(weight)]
+    scales = torch.full((m,), 2**-7, device=device), (torch.rand(n) / 128).to(device)
+    peers = _npu_peers if device.type == "npu" else _cpu_peers
+    return Contest(
+        ours=partial(torch.ops.ascend.sparse4to2_quant_matmul, x, *stored, *scales),
+        peers=peers(x, weight.to(device), *scales),
+        min_bytes=sum(t.nbytes for t in (x, *stored, *scales)) + 2 * m * n if m <= 16 else None,
+    )
+
+
+def _name(m: int, n: int, k: int) -> str:
+    return f"sparse matmul M={m} N={n} K={k}"
+
+
+_TARGETS = {(1, 11008, 4096): 1.3, (16, 11008, 4096): 1.0, (512, 11008, 4096): 0.8}
+
+CASES = [
+    *(
+        Case(
+            _name(*shape),
+            partial(_contest, *shape),
+            {"torch._int_mm": target, "oneDNN qlinear": target},
+        )
+        for shape, target in _TARGETS.items()
+    ),
+    *(
+        Case(_name(*shape), partial(_contest, *shape), devices=("sim", "npu"))
+        for shape in ((1, 4096, 4096), (512, 4096, 4096))
+    ),
+]
