@@ -68,7 +68,7 @@ def test_unpack_inverts_pack(device, n, k, transposed):
     unpacked = sparse4to2_unpack(packed, index, n, k)
     assert_same(unpacked, before)
     assert_same(weight, before)
-    assert packed.is_contiguous() and index.is_contiguous() and unpacked.is_contiguous()
+    assert all(result.is_contiguous() for result in (packed, index, unpacked))
 
 
 @pytest.mark.parametrize(

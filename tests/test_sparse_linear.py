@@ -154,7 +154,8 @@ def test_a_wrong_state_dict_is_refused_whole(layer):
     same = Sparse4to2Linear(70, 19)
     with pytest.raises(TypeError, match=r"weight_scale must be float32, got torch\.float16"):
         same.load_state_dict({**layer.state_dict(), "weight_scale": layer.weight_scale.half()})
-    assert not narrower.packed.any() and not same.packed.any()
+    assert not narrower.packed.any()
+    assert not same.packed.any()
 
 
 @pytest.mark.backends("cpu", "npu")
