@@ -14,6 +14,7 @@ import torch
 
 import torch_ascend_ops
 from torch_ascend_ops import _libraries
+from torch_ascend_ops._attention_tiling import TileShape
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -74,4 +75,8 @@ def seed():
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Makes flash_attention cut tiny inputs into many ragged tiles."""
-    monkeypatch.setattr(torch_ascend_ops._attention, "tile_shape", lambda query: (4, 6))
+
+    def tile_shape(query, kv_len, groups, causal, split):
+        return TileShape(3 * groups if split else 1000, 4, 6)
+
+    monkeypatch.setattr(torch_ascend_ops._attention, "tile_shape", tile_shape)

@@ -16,7 +16,8 @@ from ._attention_inputs import (
     without_autocast,
 )
 from ._attention_merge import merge_attention
-from ._attention_plan import Plan, ScoreMod, tile_shape
+from ._attention_plan import Plan, ScoreMod
+from ._attention_tiling import tile_shape
 from ._checks import FLOATS
 
 _OP = "flash_attention"
@@ -74,7 +75,7 @@ def flash_attention(
 
     plan = Plan(
         scale=scale_or_default(_OP, scale, query),
-        tile=tile_shape(query),
+        tile=tile_shape(query, key.size(-2), groups, max_diagonal is not None, score_mod is None),
         groups=groups,
         min_diagonal=None if window is None else q_offset + 1 - _check_window(window, is_causal),
         max_diagonal=max_diagonal,
@@ -125,7 +126,7 @@ def _check_sinks(sinks: Tensor, query: Tensor) -> None:
 
 
 def _read_mask(mask: Tensor | None, query: Tensor, kv_len: int) -> tuple[Tensor | None, int | None]:
-    """The mask with at least two axes, or for a CausalBias the last diagonal that it shows."""
+    """The mask with the scores' rank, or for a CausalBias the last diagonal that it shows."""
     if mask is None:
         return None, None
     q_len = query.size(-2)
@@ -147,4 +148,4 @@ def _read_mask(mask: Tensor | None, query: Tensor, kv_len: int) -> tuple[Tensor 
             f"{_OP}: attn_mask must broadcast to the scores' shape {list(scores)}, "
             f"got {list(mask.shape)}"
         )
-    return torch.atleast_2d(mask), None
+    return mask[(None,) * (len(scores) - mask.dim())], None

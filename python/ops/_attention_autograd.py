@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import _torch_private as private
-from ._attention_loops import Attended, attend, attend_backward
+from ._attention_backward import attend_backward
+from ._attention_loops import Attended, attend, attend_traceably
 from ._attention_plan import Plan
 from ._backend import backend_for, choose
 
@@ -28,7 +29,9 @@ def attend_with_gradients(
     plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """out and lse, whose backward recomputes the tiles."""
-    if is_traced() or not torch.is_grad_enabled():
+    if is_traced():
+        return attend_traceably(plan, query, key, value, mask)[:2]
+    if not torch.is_grad_enabled():
         return attend(plan, query, key, value, mask)[:2]
 
     # A Function gives gradients to its arguments alone, and what score_mod captures is known only
@@ -74,7 +77,7 @@ class _Recompute(torch.autograd.Function):
         arguments = _swapping(ctx.plan, stand_in), query, key, value, mask
         with choose(ctx.backend), private.no_autocast():
             if create_graph:
-                again: Any = attend(*arguments)
+                again: Any = attend_traceably(*arguments)
                 grads = _differentiable_gradients(again[:2], inputs, (grad_out, grad_lse))
             else:
                 again = attend_backward(*arguments, forward, grad_out, grad_lse, captured)

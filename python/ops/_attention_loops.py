@@ -1,4 +1,4 @@
-"""The tile loops of attention, forward and backward. Start here to write your own.
+"""The forward loops of attention. Start here to write your own.
 
 query is [..., Hq, L, E]. key and value are [N, S, E] and [N, S, Ev], N counting the key heads of
 every batch. Scores are [..., Hq, l, s] while they are masked and [N, groups * l, s] in the matmuls:
@@ -6,15 +6,16 @@ the query heads that share a key head are stacked, so that keys are never repeat
 is float32 or wider, and the caller has turned autocast off.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ._attention_merge import normalize
-from ._attention_plan import Plan, mask_tile
+from ._attention_plan import Plan
+from ._attention_tiling import mask_slab
 from ._checks import compute_dtype
 from ._softmax import softmax_flashv2, softmax_flashv2_
 
@@ -27,138 +28,97 @@ class Attended(NamedTuple):
     max: Tensor
 
 
-class Gradients(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None
-    captured: list[Tensor]
-    sum: Tensor  # the state as recomputed, by which a caller can tell that the scores changed
-    max: Tensor
-
-
 def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Attended:
-    """The forward loop. Autograd can follow it, but then keeps every tile."""
-    query, key, value = _widen(query, key, value)
+    """FlashAttention-2's forward. It works in place, so call it with grad mode off."""
+    out, sums, maxes = (
+        query.new_empty((*query.shape[:-1], width), dtype=compute_dtype(query.dtype))
+        for width in (value.size(-1), 1, 1)
+    )
     generator = plan.dropout_generator(query.device)
+    for slab in plan.slabs(query):
+        k, v, slab_mask = widen(key[slab.keys]), widen(value[slab.keys]), mask_slab(mask, slab)
+        for rows, blocks in plan.tiles(query.size(-2), key.size(-2)):
+            here = (*slab.queries, ..., rows, slice(None))
+            q = widen(query[here]) * plan.scale
+            shape, q = q.shape[:-1], stack(q, k, plan)
+            row_sum = q.new_zeros((*q.shape[:-1], 1))
+            row_max = torch.full_like(row_sum, -math.inf)
 
-    def attend_rows(rows: slice, blocks: list[slice]) -> tuple[Tensor, ...]:
-        q = query[..., rows, :] * plan.scale
-        shape = q.shape[:-1]
-        q = _stack(q, plan, key)
-        acc: Any = None
-        row_sum: Any = None
-        row_max: Any = None
-        for cols in blocks:
-            scores = _unstack(torch.bmm(q, key[:, cols].mT), shape)
-            scores = plan.hide(plan.modify(scores, rows, cols), mask, rows, cols)
-            scores = _stack(scores, plan, key)
-            p, row_sum, row_max, rescale = softmax_flashv2(scores, in_sum=row_sum, in_max=row_max)
-            if plan.dropout_p:
-                p = p * plan.dropout_factors(p, generator)
-            v = value[:, cols]
-            acc = torch.bmm(p, v) if acc is None else torch.baddbmm(acc * rescale, p, v)
-        return _unstack(acc, shape), _unstack(row_sum, shape), _unstack(row_max, shape)
+            for cols in blocks:
+                scores = unstack(torch.bmm(q, k[:, cols].mT), shape)
+                p = stack(plan.hide(plan.modify(scores, rows, cols), slab_mask, rows, cols), k, plan)
+                rescale = softmax_flashv2_(p, sum=row_sum, max=row_max)
+                if plan.dropout_p:
+                    p *= plan.dropout_factors(p, generator)
+                if cols is blocks[0]:
+                    acc = torch.bmm(p, v[:, cols])
+                else:
+                    acc.mul_(rescale).baddbmm_(p, v[:, cols])
+                del scores, p  # The next tile reuses this memory while it is still in cache.
 
-    tiles = plan.tiles(query.size(-2), key.size(-2))
-    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-        parts = [checkpoint(attend_rows, *tile, use_reentrant=False) for tile in tiles]
-    else:
-        parts = [attend_rows(*tile) for tile in tiles]
-    acc, row_sum, row_max = (_join(blocks) for blocks in zip(*parts, strict=True))
-    return Attended(*normalize(acc, row_sum, row_max), row_sum, row_max)
+            # The largest weight is exp(0), so only a row that saw no key has a sum below 1.
+            torch.div(unstack(acc, shape), unstack(row_sum.clamp(min=1), shape), out=out[here])
+            sums[here], maxes[here] = unstack(row_sum, shape), unstack(row_max, shape)
+    if mask is not None or plan.max_diagonal is not None or plan.score_mod is not None:
+        out.masked_fill_(sums == 0, 0)  # Such a row is 0 even if a hidden value is NaN.
+    return Attended(out, (maxes + sums.log()).squeeze(-1), sums, maxes)
 
 
-def attend_backward(
-    plan: Plan,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    forward: Attended,
-    grad_out: Tensor,
-    grad_lse: Tensor,
-    captured: Sequence[Tensor] = (),
-) -> Gradients:
-    """The backward loop, which recomputes each tile. Call it with grad mode off.
+def attend_traceably(
+    plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Attended:
+    """`attend` in steps that autograd, torch.func and compilers can follow.
 
-    `captured` are the leaves that score_mod reads. `mask` gets a gradient if it requires one.
+    Autograd keeps every tile anyway, so each block of rows takes all its keys in one step.
     """
-    query, key, value = _widen(query, key, value)
     generator = plan.dropout_generator(query.device)
-    finite_key = key.nan_to_num(0, 0, 0)  # A hidden key's weight is 0, and 0 * NaN is not.
-    grad_key, grad_value = key.new_zeros(key.shape), value.new_zeros(value.shape)
-    grad_mask = _wide_zeros(mask) if mask is not None and mask.requires_grad else None
-    grad_captured = [_wide_zeros(tensor) for tensor in captured]
 
-    # The weights are p / sum. Dividing these two by the sum spares a pass over each tile.
-    inverse_sum = forward.sum.reciprocal().masked_fill_(forward.sum == 0, 0)
-    baseline = (grad_out * forward.out).sum(-1, keepdim=True) - grad_lse.unsqueeze(-1)
-    grad_acc, baseline = grad_out * inverse_sum, baseline * inverse_sum
+    def attend_rows(
+        q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rows: slice, blocks: list[slice]
+    ) -> list[Tensor]:
+        cols = slice(blocks[0].start, blocks[-1].stop)
+        q = q[..., rows, :] * plan.scale
+        scores = unstack(torch.bmm(stack(q, k, plan), k[:, cols].mT), q.shape[:-1])
+        scores = plan.hide(plan.modify(scores, rows, cols), mask, rows, cols)
+        p, row_sum, row_max, _ = softmax_flashv2(stack(scores, k, plan))
+        if plan.dropout_p:  # Tile by tile, to draw what `attend` draws.
+            tiles = p.split([block.stop - block.start for block in blocks], -1)
+            p = p * _join([plan.dropout_factors(tile, generator) for tile in tiles], -1)
+        heads = k.size(0) * plan.groups
+        results = torch.bmm(p, v[:, cols]), row_sum, row_max
+        return [t.view(heads, q.size(-2), t.size(-1)) for t in results]
 
-    parts = []
-    for rows, blocks in plan.tiles(query.size(-2), key.size(-2)):
-        shape = query[..., rows, :].shape[:-1]
-        q, d_acc, base, row_max = (
-            _stack(t[..., rows, :], plan, key) for t in (query, grad_acc, baseline, forward.max)
-        )
-        q, row_sum, row_max = q * plan.scale, torch.zeros_like(row_max), row_max.clone()
-        d_q = q.new_zeros(q.shape)
-        for cols in blocks:
-            raw = _unstack(torch.bmm(q, key[:, cols].mT), shape)
-            with torch.enable_grad():
-                modified = plan.modify(raw.requires_grad_(plan.modifies), rows, cols)
-            p = _stack(plan.hide(modified.detach(), mask, rows, cols), plan, key)
-            softmax_flashv2_(p, sum=row_sum, max=row_max)  # The max is final: nothing to rescale.
-
-            kept, d_p = p, torch.bmm(d_acc, value[:, cols].mT)
-            if plan.dropout_p:
-                factors = plan.dropout_factors(p, generator)
-                kept, d_p = p * factors, d_p.mul_(factors)
-            grad_value[:, cols].add_(torch.bmm(kept.mT, d_acc))
-
-            d_scores = _unstack(d_p.sub_(base).mul_(p), shape)
-            if grad_mask is not None:
-                d_mask = mask_tile(grad_mask, rows, cols)
-                d_mask += d_scores.sum_to_size(d_mask.shape)
-            if plan.modifies:
-                d_scores = _through_modify(modified, raw, d_scores, captured, grad_captured)
-            d_scores = _stack(d_scores, plan, key)
-            d_q.baddbmm_(d_scores, finite_key[:, cols], alpha=plan.scale)
-            grad_key[:, cols].add_(torch.bmm(d_scores.mT, q))
-        parts.append([_unstack(t, shape) for t in (d_q, row_sum, row_max)])
-    grad_query, *state = (_join(blocks) for blocks in zip(*parts, strict=True))
-    return Gradients(grad_query, grad_key, grad_value, grad_mask, grad_captured, *state)
+    # A compiler recomputes checkpointed blocks in the backward, which keeps its memory linear.
+    recompute = torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()
+    by_slab = []
+    for slab in plan.slabs(query):
+        inputs = widen(query[slab.queries]), widen(key[slab.keys]), widen(value[slab.keys])
+        by_rows = [
+            checkpoint(attend_rows, *inputs, mask_slab(mask, slab), *tile, use_reentrant=False)
+            if recompute
+            else attend_rows(*inputs, mask_slab(mask, slab), *tile)
+            for tile in plan.tiles(query.size(-2), key.size(-2))
+        ]
+        by_slab.append([_join(list(parts), 1) for parts in zip(*by_rows, strict=True)])
+    acc, sums, maxes = (
+        unstack(_join(list(parts), 0), query.shape[:-1]) for parts in zip(*by_slab, strict=True)
+    )
+    return Attended(*normalize(acc, sums, maxes), sums, maxes)
 
 
-def _through_modify(
-    modified: Tensor, raw: Tensor, grad: Tensor, captured: Sequence[Tensor], totals: list[Tensor]
-) -> Tensor:
-    """Returns the raw scores' gradient, and adds the captured tensors' to `totals`."""
-    if not modified.requires_grad:
-        return torch.zeros_like(raw)
-    grad_raw, *grads = torch.autograd.grad(modified, (raw, *captured), grad, materialize_grads=True)
-    for total, part in zip(totals, grads, strict=True):
-        total += part
-    return grad_raw
+def widen(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
-def _widen(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.to(compute_dtype(tensor.dtype)) for tensor in tensors]
-
-
-def _wide_zeros(like: Tensor) -> Tensor:
-    return torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
-
-
-def _stack(tile: Tensor, plan: Plan, key: Tensor) -> Tensor:
+def stack(tile: Tensor, key: Tensor, plan: Plan) -> Tensor:
     """[..., Hq, l, n] as [N, groups * l, n]."""
     return tile.reshape(key.size(0), plan.groups * tile.size(-2), tile.size(-1))
 
 
-def _unstack(tile: Tensor, shape: torch.Size) -> Tensor:
+def unstack(tile: Tensor, shape: torch.Size) -> Tensor:
+    """The inverse of `stack`, given [..., Hq, l]."""
     return tile.view(*shape, tile.size(-1))
 
 
-def _join(row_blocks: Sequence[Tensor]) -> Tensor:
-    return row_blocks[0] if len(row_blocks) == 1 else torch.cat(list(row_blocks), -2)
+def _join(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -7,26 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._attention_tiling import Slab, TileShape, mask_tile, slabs
+
 ScoreMod = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def tile_shape(query: Tensor) -> tuple[int, int]:
-    """The most queries and keys in a tile, which spans every batch and head of `query`."""
-    if torch.compiler.is_compiling():
-        return 1024, 1 << 30  # the loop is unrolled, so every tile costs compile time
-    if query.is_cpu:
-        budget, most_rows = 1 << 19, 256  # scores stay in cache between the two matmuls
-    else:
-        budget, most_rows = 1 << 25, 1024  # each launch needs enough work to pay for itself
-    heads = max(math.prod(query.shape[:-2]), 1)
-    rows = max(1, min(query.size(-2), most_rows, max(64, budget // (heads * 512))))
-    return rows, max(256, budget // (heads * rows))
-
-
-def mask_tile(mask: Tensor, rows: slice, cols: slice) -> Tensor:
-    """The view of `mask` that broadcasts to one tile."""
-    whole = slice(None)
-    return mask[..., whole if mask.size(-2) == 1 else rows, whole if mask.size(-1) == 1 else cols]
 
 
 @dataclass(frozen=True)
@@ -37,7 +20,7 @@ class Plan:
     """
 
     scale: float
-    tile: tuple[int, int]  # from tile_shape
+    tile: TileShape
     groups: int = 1  # query heads for each key head
     min_diagonal: int | None = None
     max_diagonal: int | None = None
@@ -47,12 +30,15 @@ class Plan:
     dropout_p: float = 0.0
     dropout_seed: int | None = None  # None draws from the device's default generator
 
+    def slabs(self, query: Tensor) -> Iterator[Slab]:
+        return slabs(query.shape[:-2], self.groups, self.tile.heads)
+
     def tiles(self, q_len: int, kv_len: int) -> Iterator[tuple[slice, list[slice]]]:
         """Yields each block of queries with the blocks of keys that it can see.
 
         Where there is nothing to see the block is empty, so that the loops need no special case.
         """
-        height, width = self.tile
+        _, height, width = self.tile
         for top in range(0, max(q_len, 1), height):
             bottom = min(top + height, q_len)
             start = 0 if self.min_diagonal is None else max(top + self.min_diagonal, 0)

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from . import _torch_private as private
 from ._attention_inputs import prepare, scale_or_default
-from ._attention_loops import Attended, attend, attend_backward
+from ._attention_backward import attend_backward
+from ._attention_loops import Attended, attend
 from ._attention_merge import merge_attention
-from ._attention_plan import Plan, tile_shape
+from ._attention_plan import Plan
+from ._attention_tiling import tile_shape
 from ._backend import backend_for, choose
 from ._checks import FLOATS
 
@@ -47,7 +49,8 @@ def ring_attention(
         )
     if private.transform_active():
         raise NotImplementedError(f"{_OP} does not support torch.func; use torch.autograd")
-    plan = Plan(scale_or_default(_OP, scale, query), tile_shape(query), groups)
+    tile = tile_shape(query, key.size(-2), groups, is_causal, split=True)
+    plan = Plan(scale_or_default(_OP, scale, query), tile, groups)
     ring = _Ring(group)
     ring.check_agreement(query, key, value, is_causal)
     return _RingAttention.apply(ring, plan, is_causal, query, key, value).to(query.dtype)
