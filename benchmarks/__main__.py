@@ -20,7 +20,7 @@ import torch
 from . import harness, report
 
 # The modules of this package that have a list CASES.
-OPS = ("softmax", "argmax", "reduce", "pows", "sparse")
+OPS = ("softmax", "argmax", "reduce", "pows", "sparse", "attention")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -66,7 +66,9 @@ def _window(shape: Shape, window: int, device: torch.device) -> Contest:
     )
 
 
-def _case(name: str, prepare: Callable[..., Contest], shape: Shape, *args: int, target: float = 0) -> Case:
+def _case(
+    name: str, prepare: Callable[..., Contest], shape: Shape, *args: int, target: float = 0
+) -> Case:
     name = f"attention {name} {describe(shape, torch.float32)}"
     return Case(name, partial(prepare, shape, *args), {_SDPA: target} if target else {})
 

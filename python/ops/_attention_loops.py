@@ -46,7 +46,9 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
 
             for cols in blocks:
                 scores = unstack(torch.bmm(q, k[:, cols].mT), shape)
-                p = stack(plan.hide(plan.modify(scores, rows, cols), slab_mask, rows, cols), k, plan)
+                p = stack(
+                    plan.hide(plan.modify(scores, rows, cols), slab_mask, rows, cols), k, plan
+                )
                 rescale = softmax_flashv2_(p, sum=row_sum, max=row_max)
                 if plan.dropout_p:
                     p *= plan.dropout_factors(p, generator)

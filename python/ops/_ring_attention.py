@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _torch_private as private
-from ._attention_inputs import prepare, scale_or_default
 from ._attention_backward import attend_backward
+from ._attention_inputs import prepare, scale_or_default
 from ._attention_loops import Attended, attend
 from ._attention_merge import merge_attention
 from ._attention_plan import Plan
