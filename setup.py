@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -48,6 +49,8 @@ class BuildNative(build_ext):
             raise CompileError(str(error)) from None
         for stale in set(folder.glob("*.so")) - set(built):
             stale.unlink()
+        shutil.rmtree(folder / "include", ignore_errors=True)
+        shutil.copytree(native.KERNELS / "include", folder / "include")
         (folder / "missing.json").write_text(json.dumps(missing))
         for name, reason in missing.items():
             print(f"torch-ascend-ops: the {name} backend is not built: {reason}", file=sys.stderr)

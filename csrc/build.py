@@ -93,7 +93,7 @@ def sim_library(compiler: tuple[str, ...]) -> Library:
 
 def npu_library(cann: Path) -> Library:
     """The kernels for the CANN toolkit installed at `cann`."""
-    folders = ("bin", "compiler/ccec_compiler/bin", "tools/bisheng_compiler/bin")
+    folders = ("bin", f"{platform.machine()}-linux/ccec_compiler/bin", "compiler/ccec_compiler/bin")
     bisheng = shutil.which("bisheng", path=os.pathsep.join(str(cann / f) for f in folders))
     if bisheng is None:
         raise BuildError(

@@ -6,14 +6,12 @@ those of CPU tensors, and npu if a card is present; `--device npu` or `--device 
 device alone.
 """
 
-import importlib.util
-
 import hypothesis
 import pytest
 import torch
 
 import torch_ascend_ops
-from torch_ascend_ops import _libraries
+from torch_ascend_ops import _libraries, _npu
 from torch_ascend_ops._attention_tiling import TileShape
 
 hypothesis.settings.register_profile(
@@ -39,8 +37,7 @@ def targets(config):
         return on_cpu
     if device:
         return [("npu" if device.startswith("npu") else "reference", device)]
-    has_card = importlib.util.find_spec("torch_npu") and torch.npu.is_available()
-    return on_cpu + [("npu", "npu")] * bool(has_card)
+    return on_cpu + [("npu", "npu")] * bool(_npu.cards())
 
 
 def pytest_generate_tests(metafunc):

@@ -1,4 +1,4 @@
-"""The online softmax step in float64, written without the package, and how close a result must be."""
+"""The online softmax step in float64, written without the package, and the errors allowed."""
 
 import math
 
@@ -47,7 +47,7 @@ def formula(x, in_sum=None, in_max=None, valid_cols=None):
 
 
 def assert_within(actual, expected, slack, name):
-    """`slack` is the error allowed to float32 arithmetic; one rounding to the dtype comes on top."""
+    """`slack` is the error allowed to float32 arithmetic. One rounding to the dtype is added."""
     info = torch.finfo(actual.dtype)
     assert actual.shape == expected.shape, name
     # Results below float32's normal range may be flushed to zero.

@@ -180,4 +180,4 @@ def test_forward_mode_without_grad_mode_and_in_masked_rows(device):
         outputs = step(forward_ad.make_dual(x, torch.ones_like(x)))
         y, total, new_max, exp_max = (forward_ad.unpack_dual(o).tangent for o in outputs)
     assert new_max.tolist() == [[1], [0]]
-    assert not (y.any() or total.any() or exp_max.any())
+    assert not torch.cat([y, total, exp_max], -1).any()

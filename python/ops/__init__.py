@@ -5,6 +5,7 @@ from ._argmax import argmax
 from ._attention import flash_attention
 from ._attention_merge import finalize_attention, merge_attention
 from ._backend import backend_for, use_backend
+from ._libraries import get_include
 from ._pows import pows
 from ._reduce import reduce_max, reduce_mean, reduce_min, reduce_sum
 from ._ring_attention import ring_attention
@@ -32,6 +33,7 @@ __all__ = [
     "backend_for",
     "finalize_attention",
     "flash_attention",
+    "get_include",
     "merge_attention",
     "pows",
     "reduce_max",

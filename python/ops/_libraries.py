@@ -35,6 +35,11 @@ class _Loaded(dict[str, Library]):
 loaded = _Loaded()
 
 
+def get_include() -> str:
+    """The include folder of the Ascend C tile headers, such as torch_ascend_ops/softmax.h."""
+    return str(_FOLDER / "include")
+
+
 def why_missing(backend: str) -> str | None:
     """None if the backend is built."""
     if backend == "reference" or backend in loaded or _path(backend).exists():

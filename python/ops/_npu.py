@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,11 @@ def torch_npu() -> Any:
     import torch_npu
 
     return torch_npu
+
+
+def cards() -> range:
+    """The indices of the cards present."""
+    return range(torch_npu().npu.device_count() if importlib.util.find_spec("torch_npu") else 0)
 
 
 def in_plain_format(tensor: Tensor) -> Tensor:

@@ -93,7 +93,8 @@ class SoftmaxFlashv2(Operator):
         layout: str = "nd",
         valid_cols: int | None = None,
     ) -> Outputs:
-        ctx.options = options = {"layout": layout, "valid_cols": valid_cols}
+        options: dict[str, Any] = {"layout": layout, "valid_cols": valid_cols}
+        ctx.options = options
         if any(ctx.needs_input_grad) and not private.transform_active():
             self.check(x, in_sum, in_max, **options)  # So that errors name the op that was called.
             outputs = torch.ops.ascend._softmax_flashv2_forward(x, in_sum, in_max, **options)
@@ -122,7 +123,7 @@ class SoftmaxFlashv2(Operator):
         return Step(x, in_sum, in_max, **ctx.options).tangents(*tangents)[: self.outputs]
 
     def vmap(self, info: Any, in_dims: Any, *tensors: Any, **options: Any) -> tuple[Any, int]:
-        batched = [
+        batched: list[Any] = [
             tensor if tensor is None else batch_first(tensor, dim, info.batch_size)
             for tensor, dim in zip(tensors, in_dims, strict=True)
         ]

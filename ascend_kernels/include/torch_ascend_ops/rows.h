@@ -24,7 +24,7 @@ __host__ __aicore__ inline constexpr uint32_t RowScratchFloats(const TileShape& 
   if (tile.layout == Layout::kNz) {
     return Greater(tile.rows * DivideUp(tile.cols / kFractalCols, 2), rows) * kFractalCols;
   }
-  return Greater(tile.rows * DivideUp(tile.cols, kRepeatFloats), rows) * kBlockFloats;
+  return (tile.rows * DivideUp(tile.cols, kRepeatFloats) + rows) * kBlockFloats;
 }
 
 namespace detail {
@@ -117,6 +117,25 @@ __aicore__ inline void ReduceNz(const LocalTensor<float>& dst, const LocalTensor
   ReduceShortLines<kOp>(dst, rows, tile.rows, kFractalCols);
 }
 
+// dst = src op blocks[row], where a row's value fills its block. A block for each repeat of the
+// tile is laid out in `scratch`, so that one instruction covers all rows however wide they are.
+template <Binary kOp>
+__aicore__ inline void ApplyToNd(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                 const LocalTensor<float>& blocks,
+                                 const LocalTensor<float>& scratch, const TileShape& tile) {
+  constexpr uint32_t kFewStrips = 4;  // Up to here, an instruction per strip is no dearer.
+  const Lines<> per_row{blocks, kBlockFloats, 0};
+  if (tile.cols % kRepeatFloats != 0 || tile.valid_cols <= kFewStrips * kRepeatFloats) {
+    Apply<kOp>({dst, tile.cols}, {src, tile.cols}, per_row, tile.rows, tile.valid_cols);
+    return;
+  }
+  const uint32_t strips = tile.cols / kRepeatFloats;
+  Apply<Binary::kSecond>({scratch, strips * kBlockFloats}, per_row, per_row, tile.rows,
+                         strips * kBlockFloats);
+  Apply<kOp>({dst, kRepeatFloats}, {src, kRepeatFloats}, {scratch, kBlockFloats, 0},
+             tile.rows * strips, kRepeatFloats);
+}
+
 }  // namespace detail
 
 // Repeats each of `rows` values over a block, and puts the blocks `stride` blocks apart. Both
@@ -155,8 +174,8 @@ __aicore__ inline void ApplyToRows(const LocalTensor<float>& dst, const LocalTen
                                    const LocalTensor<float>& scratch, const TileShape& tile) {
   if (tile.layout == Layout::kNd) {
     SpreadOverBlocks(scratch, values, tile.rows);
-    Apply<kOp>({dst, tile.cols}, {src, tile.cols}, {scratch, kBlockFloats, 0}, tile.rows,
-               tile.valid_cols);
+    const uint32_t used = RoundUp(tile.rows, kBlockFloats) * kBlockFloats;
+    detail::ApplyToNd<kOp>(dst, src, scratch, scratch[used], tile);
   } else {
     const uint32_t size = tile.rows * kFractalCols;
     SpreadOverBlocks(scratch, values, tile.rows, 2);

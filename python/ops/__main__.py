@@ -1,0 +1,28 @@
+"""`python -m torch_ascend_ops` describes the installation; `... selftest` also checks it."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from . import _installation, _selftest
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m torch_ascend_ops",
+        description="Prints versions, the backends that are built, and why any is missing.",
+    )
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["selftest"],
+        help="also check every op against float64, on every backend and card present",
+    )
+    command = parser.parse_args().command
+    print(_installation.describe(), flush=True)
+    return 0 if command is None or _selftest.run() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
