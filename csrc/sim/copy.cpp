@@ -114,6 +114,7 @@ void CopyBytes(const Call& call, const Local& dst, const Global& src,
   core.Issue(PIPE_MTE2, kInstructionCycles);
   const Bursts from{params.blockCount, params.blockLen, params.blockLen + params.srcStride};
   const Bytes global = core.chip.global.Copy(core, src, from, Kind::kRead);
+  if (pad.isPad) SetPadding(call, pad.paddingValue, 0);
   const int64_t left = pad.leftPadding * size;
   const int64_t filled = left + from.bytes;
   const int64_t width = RoundUp(filled + pad.rightPadding * size, kBlockBytes);
@@ -122,9 +123,9 @@ void CopyBytes(const Call& call, const Local& dst, const Global& src,
     ReadGlobal(row + left, global, i * from.pitch, from.bytes);
     if (!pad.leftPadding && !pad.rightPadding) {
       for (int64_t at = filled; at < width; at += size) (row + at).CopyFrom(row, size);
-    } else if (pad.isPad) {
-      row.Fill(left, pad.paddingValue, size);
-      (row + filled).Fill(width - filled, pad.paddingValue, size);
+    } else if (pad.isPad || core.pad_value_bytes == size) {
+      row.Fill(left, core.pad_value, size);
+      (row + filled).Fill(width - filled, core.pad_value, size);
     } else {
       row.Poison(left);
       (row + filled).Poison(width - filled);
@@ -182,6 +183,12 @@ void CopyToNz(const Call& call, const Local& dst, const Global& src,
       }
     }
   }
+}
+
+void SetPadding(const Call& call, uint64_t bits, int size) {
+  Core& core = Enter(call);
+  core.pad_value = bits;
+  core.pad_value_bytes = size;
 }
 
 void AddAtomically(const Call& call, Type type) {

@@ -88,6 +88,7 @@ void CopyBytes(const Call&, const Local& dst, const Global& src, const AscendC::
                const Padding&);
 void CopyBytes(const Call&, const Global& dst, const Local& src, const AscendC::DataCopyExtParams&);
 void CopyToNz(const Call&, const Local& dst, const Global& src, const AscendC::Nd2NzParams&);
+void SetPadding(const Call& call, uint64_t bits, int size);
 void AddAtomically(const Call& call, Type type);
 void StoreNormally(const Call& call);
 
@@ -124,6 +125,12 @@ template <typename T>
 void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src,
                  const DataCopyExtParams& params, sim::Site site = sim::Here()) {
   sim::CopyBytes({"DataCopyPad", site}, dst.view(), src.view(), params);
+}
+
+// The filler for a DataCopyPad whose isPad is false.
+template <typename T>
+void SetPadValue(T value, sim::Site site = sim::Here()) {
+  sim::SetPadding({"SetPadValue", site}, sim::BitsOf(value), sizeof(T));
 }
 
 template <typename T>
