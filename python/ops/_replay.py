@@ -70,7 +70,8 @@ class Replayer:
             self._plans[signature] = None  # It wants a workspace, or has an error to raise.
         if signature in self._plans:
             return self._compute(args, options)
-        watch.launches = launches = []
+        launches: list[tuple[Entry, Args]] = []
+        watch.launches = launches
         try:
             result = self._compute(args, options)
         finally:

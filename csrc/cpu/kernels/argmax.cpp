@@ -1,5 +1,4 @@
-// argmax at the speed of a maximum: indices are worked out only where a block beats the best so
-// far.
+// argmax without data-dependent branches: each lane keeps its best value and where it met it.
 
 #include "api/argmax.h"
 
@@ -21,63 +20,98 @@ struct Winners {
   Scalar* values;  // May be null.
 };
 
-template <class T>
-void SearchRow(const Piece<T>& piece, const Winners<ScalarOf<T>>& winners) {
-  const auto span = [&](int64_t begin) { return Lesser<int64_t>(kSpan, piece.length - begin); };
-  auto best = Max::Identity(ScalarOf<T>{});
-  int64_t at = 0;
-  for (int64_t begin = 0; begin < piece.length && !__builtin_isnan(float(best)); begin += kSpan) {
-    const VectorOf<T> max = CombineSpan<Max>(piece.data + begin, span(begin));
-    if (LaneBits(max <= best) == kEveryLane) continue;
-    best = FoldLanes(max, Max{});
-    at = begin;
-  }
-  // Nothing before the winner is NaN or as large. Lanes past the end come after it.
-  for (;; at += kLanes) {
-    const VectorOf<T> values = Load(piece.data + at, int(Lesser<int64_t>(kLanes, span(at))));
-    if (const uint32_t found = LaneBits((values == best) | IsNan(values))) {
-      winners.indices[piece.result] = piece.first + at + __builtin_ctz(found);
-      if (winners.values) winners.values[piece.result] = best;
-      return;
-    }
-  }
+// The lanes that hold `best`, among values of which it is the maximum.
+template <class V>
+ASCEND_OPS_INLINE Ints Holds(V values, V best) {
+  return (values == best) | IsNan(values);
+}
+
+// Narrows [x, x + length) to the first step of kStep elements that holds its maximum, and returns
+// that maximum.
+template <int kStep, class T>
+ASCEND_OPS_INLINE VectorOf<T> Narrow(const T*& x, int64_t& length) {
+  VectorOf<T> lane_best = CombineSpan<Max>(x, Lesser<int64_t>(kStep, length));
+  if (length <= kStep) return Splat(FoldLanes(lane_best, Max{}));
+  Ints lane_step{};
+  const auto advance = [&](int32_t begin, int64_t count) ASCEND_OPS_INLINE_LAMBDA {
+    const VectorOf<T> max = CombineSpan<Max>(x + begin, count);
+    lane_step = Beats(max, lane_best) ? Splat(begin) : lane_step;
+    lane_best = Max{}(lane_best, max);
+  };
+  int32_t begin = kStep;
+  for (; begin + kStep <= length; begin += kStep) advance(begin, kStep);
+  if (begin < length) advance(begin, length - begin);
+  const VectorOf<T> best = Splat(FoldLanes(lane_best, Max{}));
+  const int32_t step = FoldLanes(Holds(lane_best, best) ? lane_step : Splat(INT32_MAX), Min{});
+  x += step;
+  length = Lesser<int64_t>(kStep, length - step);
+  return best;
 }
 
 template <class T>
-void SearchColumns(const Piece<T>& piece, int64_t pitch, const Winners<ScalarOf<T>>& winners) {
+ASCEND_OPS_INLINE void SearchRow(const Piece<T>& piece, const Winners<ScalarOf<T>>& winners,
+                                 int64_t result) {
+  constexpr int kFine = kChains * kLanes, kCoarse = 4 * kFine;
+  const T* x = piece.data;
+  int64_t length = piece.length;
+  if (length > 8 * kCoarse) Narrow<kCoarse>(x, length);
+  const VectorOf<T> best = Narrow<kFine>(x, length);
+  uint64_t found = 0;  // Lanes past the end may be set, but only after the winner.
+  ForEachVector(length, [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+    found |= uint64_t{LaneBits(Holds(Load(x + at, lanes), best))} << at;
+  });
+  winners.indices[result] = piece.first + (x - piece.data) + __builtin_ctzll(found);
+  if (winners.values) winners.values[result] = best[0];
+}
+
+template <class T>
+void SearchColumns(const Piece<T>& piece, int64_t width, int64_t pitch,
+                   const Winners<ScalarOf<T>>& winners, int64_t result) {
   alignas(64) ScalarOf<T> best[kMaxStrip];
   alignas(64) int32_t best_row[kMaxStrip];
-  for (int64_t at = 0; at < piece.width; at += kLanes) {
+  for (int64_t at = 0; at < width; at += kLanes) {
     Store(best + at, Splat(Max::Identity(ScalarOf<T>{})));
     Store(best_row + at, Ints{});
   }
-  for (int32_t begin = 0; begin < piece.length; begin += kRowGroup) {
-    const int32_t rows = Lesser<int64_t>(kRowGroup, piece.length - begin);
+  const auto advance = [&](int32_t begin, int32_t rows) ASCEND_OPS_INLINE_LAMBDA {
     const T* group = piece.data + begin * pitch;
-    ForEachVector(piece.width, [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+    ForEachVector(width, [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
       const VectorOf<T> max = CombineRows<Max>(group + at, pitch, rows, lanes);
+      const auto find_row = [&](const auto& holds) ASCEND_OPS_INLINE_LAMBDA {
+        Ints row = Splat(rows - 1);
+        for (int32_t i = rows - 2; i >= 0; --i) {
+          row = holds(Load(group + i * pitch + at, lanes)) ? Splat(i) : row;
+        }
+        return row + begin;
+      };
+      const Ints row = __builtin_expect(LaneBits(IsNan(max)), 0)
+                           ? find_row([&](auto values) { return Holds(values, max); })
+                           : find_row([&](auto values) { return values == max; });
       const Ints beaten = Beats(max, Load(best + at));
-      if (LaneBits(beaten) == 0) return;
-      Ints row = Splat(rows - 1);
-      for (int32_t i = rows - 2; i >= 0; --i) {
-        const VectorOf<T> values = Load(group + i * pitch + at, lanes);
-        row = (values == max) | IsNan(values) ? Splat(i) : row;
-      }
       Store(best + at, beaten ? max : Load(best + at));
-      Store(best_row + at, beaten ? row + begin : Load(best_row + at));
+      Store(best_row + at, beaten ? row : Load(best_row + at));
     });
-  }
-  for (int64_t i = 0; i < piece.width; ++i) {
-    winners.indices[piece.result + i] = piece.first + best_row[i];
-  }
-  if (winners.values) memcpy(winners.values + piece.result, best, piece.width * sizeof(*best));
+  };
+  int32_t begin = 0;
+  for (; begin + kRowGroup <= piece.length; begin += kRowGroup) advance(begin, kRowGroup);
+  if (begin < piece.length) advance(begin, piece.length - begin);
+  int64_t* indices = winners.indices + result;
+  for (int64_t i = 0, first = piece.first; i < width; ++i) indices[i] = first + best_row[i];
+  if (winners.values) memcpy(winners.values + result, best, width * sizeof(*best));
 }
 
 template <class T>
 void SearchParts(const AxisView& x, int64_t parts, const Winners<ScalarOf<T>>& winners,
                  const AscendOpsDevice& device) {
-  ForEachPiece<T>(x, parts, device, [&](const Piece<T>& piece) {
-    x.inner == 1 ? SearchRow(piece, winners) : SearchColumns(piece, x.length_pitch, winners);
+  const Pieces<T> pieces(x, parts);
+  if (x.inner == 1) {
+    return pieces.ForEachRange(device, [&](int64_t begin, int64_t end) {
+      for (int64_t number = begin; number < end; ++number)
+        SearchRow(pieces[number], winners, number);
+    });
+  }
+  pieces.ForEachStrip(device, [&](const Piece<T>& piece, int64_t width, int64_t result) {
+    SearchColumns(piece, width, x.length_pitch, winners, result);
   });
 }
 

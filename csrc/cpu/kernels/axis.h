@@ -11,7 +11,6 @@ namespace ascend_ops::ASCEND_OPS_ISA {
 constexpr int kMaxStrip = 1024;     // Columns whose running results stay in the L1 cache.
 constexpr int kMaxPartials = 8192;  // Results of parts, which wait on the stack for a second pass.
 constexpr int kRowGroup = 8;        // Rows combined in registers, when inner > 1.
-constexpr int kSpan = 32 * kLanes;  // Elements combined in registers, when inner is 1.
 
 // Calls body(T{}) with the element type of any dtype.
 template <class Body>
@@ -46,12 +45,15 @@ struct Min {
   Ints operator()(Ints a, Ints b) const { return a < b ? a : b; }
 };
 
-// Combines up to kSpan adjacent elements into one vector.
+// Combines adjacent elements into one vector.
 template <class Op, class T>
 ASCEND_OPS_INLINE VectorOf<T> CombineSpan(const T* x, int64_t length) {
   constexpr Op op;
   constexpr auto kIdentity = Op::Identity(ScalarOf<T>{});
   if (length <= kLanes) return LoadOr(x, static_cast<int>(length), kIdentity);
+  if (length == kChains * kLanes) {
+    return op(op(Load(x), Load(x + kLanes)), op(Load(x + 2 * kLanes), Load(x + 3 * kLanes)));
+  }
   VectorOf<T> chains[kChains];
   for (auto& chain : chains) chain = Splat(kIdentity);
   ForEachVectorInChains(length, [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
@@ -81,7 +83,7 @@ inline int64_t CountParts(const AxisView& x) {
   const int64_t parts =
       Lesser(Lesser(CeilDiv(kEnoughPieces, x.outer), kMaxPartials / (x.outer * x.inner)),
              Lesser(x.length * x.inner / kMinPieceElements, x.length / (4 * kRowGroup)));
-  return parts < 1 ? 1 : int64_t{1} << (63 - __builtin_clzll(parts));  // Even shares for threads.
+  return parts < 1 ? 1 : int64_t{1} << (63 - __builtin_clzll(parts));
 }
 
 // The results of every part, as the input of the second pass.
@@ -91,43 +93,63 @@ AxisView ViewOfParts(const AxisView& x, int64_t parts, const Scalar* results) {
   return {results, dtype, x.outer, parts, x.inner, parts * x.inner, x.inner};
 }
 
-// `length` rows of `width` columns.
+constexpr int64_t kElementsPerThread = 32768;  // Less is not worth waking a thread.
+constexpr int64_t kPieceOverhead = 64;         // In the time of so many elements.
+
+// One part of the reduced axis, at one outer position.
 template <class T>
 struct Piece {
   const T* data;
-  int64_t first;  // The index of its first row along the reduced axis.
+  int64_t first;  // Its first index along the reduced axis.
   int64_t length;
-  int64_t width;
-  int64_t result;  // Where its results start in [outer, parts, inner].
 };
 
-template <class T, class Body>
-void ForEachPiece(const AxisView& x, int64_t parts, const AscendOpsDevice& device,
-                  const Body& body) {
-  constexpr int64_t kElementsPerThread = 32768;  // Less is not worth waking a thread.
-  constexpr int64_t kPieceOverhead = 64;         // In the time of so many elements.
-  constexpr int64_t kAlignment = 32;             // Keeps strips in whole cache lines.
-  const int64_t strips_for_threads = CeilDiv(device.cores, x.outer * parts);
-  const int64_t least_strips =
-      CeilDiv(CeilDiv(x.inner, kMaxStrip), strips_for_threads) * strips_for_threads;
-  const int64_t width = Lesser(CeilDiv(x.inner, least_strips * kAlignment) * kAlignment, x.inner);
-  const int64_t strips = CeilDiv(x.inner, width);
-  const int64_t length = x.length / parts;  // The last part takes the remainder too.
-  const int64_t grain = CeilDiv(kElementsPerThread, length * width + kPieceOverhead);
-  ParallelFor(device, x.outer * parts * strips, grain, [&](int64_t begin, int64_t end, int64_t) {
-    int64_t outer = begin / strips / parts, part = begin / strips % parts;
-    int64_t column = begin % strips * width;
-    for (int64_t piece = begin; piece < end; ++piece) {
-      const int64_t first = part * length;
-      const int64_t offset = outer * x.outer_pitch + first * x.length_pitch + column;
-      body(Piece<T>{static_cast<const T*>(x.data) + offset, first,
-                    part + 1 < parts ? length : x.length - first, Lesser(width, x.inner - column),
-                    (outer * parts + part) * x.inner + column});
-      if ((column += width) < x.inner) continue;
-      column = 0;
-      if (++part == parts) part = 0, ++outer;
-    }
-  });
-}
+// Numbered as [outer, parts]. The last part also takes what is left over.
+template <class T>
+class Pieces {
+ public:
+  Pieces(const AxisView& x, int64_t parts) : x_(x), parts_(parts), length_(x.length / parts) {}
+
+  ASCEND_OPS_INLINE Piece<T> operator[](int64_t number) const {
+    const int64_t outer = number >> __builtin_ctzll(parts_), part = number & (parts_ - 1);
+    const int64_t first = part * length_;
+    return {static_cast<const T*>(x_.data) + outer * x_.outer_pitch + first * x_.length_pitch,
+            first, part + 1 < parts_ ? length_ : x_.length - first};
+  }
+
+  // When inner is 1: calls body(begin, end) for ranges of piece numbers.
+  template <class Body>
+  void ForEachRange(const AscendOpsDevice& device, const Body& body) const {
+    ParallelFor(device, x_.outer * parts_, CeilDiv(kElementsPerThread, length_ + kPieceOverhead),
+                [&](int64_t begin, int64_t end, int64_t) { body(begin, end); });
+  }
+
+  // Otherwise: calls body(piece, width, result) for strips of up to kMaxStrip columns, whose
+  // results start at index `result` of [outer, parts, inner].
+  template <class Body>
+  void ForEachStrip(const AscendOpsDevice& device, const Body& body) const {
+    constexpr int64_t kAlignment = 32;  // Keeps strips in whole cache lines.
+    const int64_t inner = x_.inner, pieces = x_.outer * parts_;
+    const int64_t threads_each = CeilDiv(device.cores, pieces);
+    const int64_t wanted = CeilDiv(inner, kMaxStrip * threads_each) * threads_each;
+    const int64_t width = Lesser(CeilDiv(inner, wanted * kAlignment) * kAlignment, inner);
+    const int64_t strips = CeilDiv(inner, width);
+    const int64_t grain = CeilDiv(kElementsPerThread, length_ * width + kPieceOverhead);
+    ParallelFor(device, pieces * strips, grain, [&](int64_t begin, int64_t end, int64_t) {
+      int64_t number = begin / strips, column = begin % strips * width;
+      for (int64_t strip = begin; strip < end; ++strip) {
+        Piece<T> piece = (*this)[number];
+        piece.data += column;
+        body(piece, Lesser(width, inner - column), number * inner + column);
+        if ((column += width) >= inner) column = 0, ++number;
+      }
+    });
+  }
+
+ private:
+  AxisView x_;
+  int64_t parts_;  // A power of two.
+  int64_t length_;
+};
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

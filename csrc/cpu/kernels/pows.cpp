@@ -83,7 +83,7 @@ void Apply(const PowsArgs& args, const AscendOpsDevice& device, int64_t elements
       T* y = static_cast<T*>(args.y) + row * args.cols + first;
       ForEachVector(Lesser(taken * kBlock, args.cols - first),
                     [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-                      Store(y + at, power(Load(x + at, lanes)), lanes);
+                      QuickStore(y + at, power(Load(x + at, lanes)), lanes);
                     });
       begin += taken;
     }

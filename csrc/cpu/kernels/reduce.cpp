@@ -8,6 +8,8 @@
 namespace ascend_ops::ASCEND_OPS_ISA {
 namespace {
 
+constexpr int kSpan = 32 * kLanes;  // Elements of a row that are combined in registers.
+
 // The largest power of two below `length`: where a tree over that many items forks.
 int64_t Fork(int64_t length) { return int64_t{1} << (63 - __builtin_clzll(length - 1)); }
 
@@ -41,6 +43,20 @@ void ReduceColumns(const T* x, int64_t pitch, int64_t length, int64_t width, Vec
   for (int64_t at = 0; at < width; at += kLanes) put(at, own[at / kLanes]);
 }
 
+// Dense rows narrower than a vector are first taken kFold at a time, as if they were one wide row.
+constexpr int kNarrow = 16, kFold = kMaxStrip / kNarrow;
+
+template <class Op, class T>
+void ReduceNarrowColumns(const T* x, int64_t length, int64_t width, VectorOf<T>* results) {
+  VectorOf<T> folded[kMaxStrip / kLanes];
+  ReduceColumns<Op>(x, kFold * width, length / kFold, kFold * width, folded, false);
+  ReduceColumns<Op>(reinterpret_cast<const ScalarOf<T>*>(folded), width, kFold, width, results,
+                    false);
+  if (const int64_t rest = length % kFold) {
+    ReduceColumns<Op>(x + (length - rest) * width, width, rest, width, results, true);
+  }
+}
+
 template <class Count>
 ASCEND_OPS_INLINE void Finish(const ReduceArgs& args, int64_t at, Ints results, Count lanes) {
   Store(static_cast<int32_t*>(args.out) + at, results, lanes);
@@ -58,17 +74,31 @@ ASCEND_OPS_INLINE void Finish(const ReduceArgs& args, int64_t at, Floats results
 // args.out is [outer, parts, inner].
 template <class Op, class T>
 void ReduceParts(const ReduceArgs& args, int64_t parts, const AscendOpsDevice& device) {
-  if (args.x.inner == 1) {
-    return ForEachPiece<T>(args.x, parts, device, [&](const Piece<T>& piece) {
-      const auto result = FoldLanes(ReduceRow<Op>(piece.data, piece.length), Op{});
-      Finish(args, piece.result, Splat(result), 1);
+  const AxisView& x = args.x;
+  const Pieces<T> pieces(x, parts);
+  if (x.inner == 1) {
+    return pieces.ForEachRange(device, [&](int64_t begin, int64_t end) {
+      VectorOf<T> rows[kLanes] = {};
+      for (; begin < end; begin += kLanes) {
+        const int count = Lesser<int64_t>(kLanes, end - begin);
+        for (int i = 0; i < count; ++i) {
+          const Piece<T> piece = pieces[begin + i];
+          rows[i] = piece.length <= kLanes ? CombineSpan<Op>(piece.data, piece.length)
+                                           : ReduceRow<Op>(piece.data, piece.length);
+        }
+        Finish(args, begin, FoldEach(rows, Op{}), count);
+      }
     });
   }
-  ForEachPiece<T>(args.x, parts, device, [&](const Piece<T>& piece) {
+  pieces.ForEachStrip(device, [&](const Piece<T>& piece, int64_t width, int64_t result) {
     VectorOf<T> results[kMaxStrip / kLanes];
-    ReduceColumns<Op>(piece.data, args.x.length_pitch, piece.length, piece.width, results, false);
-    ForEachVector(piece.width, [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-      Finish(args, piece.result + at, results[at / kLanes], lanes);
+    if (x.inner < kNarrow && x.length_pitch == x.inner && piece.length >= 4 * kFold) {
+      ReduceNarrowColumns<Op>(piece.data, piece.length, width, results);
+    } else {
+      ReduceColumns<Op>(piece.data, x.length_pitch, piece.length, width, results, false);
+    }
+    ForEachVector(width, [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      Finish(args, result + at, results[at / kLanes], lanes);
     });
   });
 }

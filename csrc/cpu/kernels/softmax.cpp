@@ -30,8 +30,7 @@ void StoreState(const SoftmaxArgs& args, void* state, int64_t first, int rows, F
 }
 
 // May overlook a NaN.
-template <class T>
-ASCEND_OPS_INLINE float QuickRowMax(const RowLayout& layout, const T* x, int64_t cols) {
+ASCEND_OPS_INLINE float QuickRowMax(const RowLayout& layout, const float* x, int64_t cols) {
   Floats max[kChains];
   for (Floats& chain : max) chain = Splat(-kInfinity);
   layout.ForEachVector(0, cols, [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
@@ -39,6 +38,34 @@ ASCEND_OPS_INLINE float QuickRowMax(const RowLayout& layout, const T* x, int64_t
   });
   return FoldLanes(QuickMax(QuickMax(max[0], max[1]), QuickMax(max[2], max[3])),
                    [](Floats a, Floats b) { return QuickMax(a, b); });
+}
+
+// The same without widening. As integers, the largest float is the largest signed value if that is
+// not negative, and otherwise the smallest unsigned one.
+template <class T>
+ASCEND_OPS_INLINE float QuickRowMax(const RowLayout& layout, const T* x, int64_t cols) {
+  using Signed = int16_t __attribute__((vector_size(sizeof(Shorts))));
+  constexpr uint16_t kLowest = std::is_same_v<T, Float16> ? 0xfc00 : 0xff80;  // -inf
+  const Shorts lowest = Shorts{} + kLowest;
+  Signed highest[2] = {(Signed)lowest, (Signed)lowest};
+  Shorts least[2] = {lowest, lowest};
+  Floats tail = Splat(-kInfinity);
+  layout.ForEachVector(0, cols, [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+    if constexpr (std::is_same_v<decltype(lanes), int>) {
+      tail = LoadOr(x + at, lanes, -kInfinity);
+    } else {
+      const Shorts bits = LoadBits<Shorts>(x + at, lanes);
+      Signed& high = highest[chain % 2];
+      Shorts& low = least[chain % 2];
+      high = (Signed)bits > high ? (Signed)bits : high;
+      low = bits < low ? bits : low;
+    }
+  });
+  const Signed high = highest[0] > highest[1] ? highest[0] : highest[1];
+  const Shorts low = least[0] < least[1] ? least[0] : least[1];
+  T best[kLanes];
+  StoreBits(best, high < 0 ? low : (Shorts)high, AllLanes{});
+  return FoldLanes(QuickMax(Load(best), tail), [](Floats a, Floats b) { return QuickMax(a, b); });
 }
 
 template <class T>
@@ -58,13 +85,16 @@ ASCEND_OPS_INLINE float Exponentiate(const RowLayout& layout, const T* x, T* y, 
   double total = 0;
   for (int64_t begin = 0; begin < cols; begin += kSumSpan) {
     Floats sum[kChains] = {};
-    const auto step = [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-      if (chain * kLanes * sizeof(T) % 64 == 0) Prefetch(x + at, ahead);
-      const Floats values = ExpNonPositive(LoadOr(x + at, lanes, -kInfinity) - max);
-      Store(y + at, values, lanes);
-      sum[chain] += values;
+    const auto exp = [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      return ExpNonPositive(LoadOr(x + at, lanes, -kInfinity) - max);
     };
-    layout.ForEachVector(begin, Lesser(begin + kSumSpan, cols), step);
+    const auto write = [&](Floats values, int64_t at, int chain, auto lanes)
+                           ASCEND_OPS_INLINE_LAMBDA {
+                             if (chain * kLanes * sizeof(T) % 64 == 0) Prefetch(x + at, ahead);
+                             QuickStore(y + at, values, lanes);
+                             sum[chain] += values;
+                           };
+    layout.ForEachVector(begin, Lesser(begin + kSumSpan, cols), exp, write);
     total += SumLanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
   }
   return total;
@@ -79,10 +109,11 @@ void SoftmaxBlock(const SoftmaxArgs& args, int64_t first, int rows) {
   };
   const bool has_state = args.in_max != nullptr;
   const Floats in_sum = has_state ? LoadState(args, args.in_sum, first, rows) : Floats{};
-  const Floats in_max = has_state ? LoadState(args, args.in_max, first, rows) : Splat(-kInfinity);
+  const Floats in_max =
+      has_state ? PlainNan(LoadState(args, args.in_max, first, rows)) : Splat(-kInfinity);
 
   // Short rows take each pass in groups, which lets the processor overlap their serial ends.
-  constexpr int64_t kGroupBytes = 4096;
+  constexpr int64_t kGroupBytes = 8192;
   const int64_t row_bytes = cols * sizeof(T);
   const int group = row_bytes * kLanes <= kGroupBytes ? kLanes : CeilDiv(kGroupBytes, row_bytes);
   const int64_t ahead = layout.RowStart(group, args.x_pitch) * sizeof(T);

@@ -39,16 +39,19 @@ ASCEND_OPS_INLINE RowTotals WriteThroughY(const RowLayout& layout, const Row<T> 
   RowTotals totals;
   for (int64_t begin = 0; begin < cols; begin += kSumSpan) {
     Floats sum[kChains] = {};
-    const auto step = [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+    const auto compute = [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
       if (const uint32_t ties = LaneBits(row.IsTie(at, lanes))) {
         totals.ties += __builtin_popcount(ties);
         totals.tie_offset = at;
       }
-      const Floats through_y = row.ThroughY(at, lanes);
-      Store(row.grad_x + at, through_y, lanes);
-      sum[chain] += through_y;
+      return row.ThroughY(at, lanes);
     };
-    layout.ForEachVector(begin, Lesser(begin + kSumSpan, cols), step);
+    const auto write = [&](Floats values, int64_t at, int chain, auto lanes)
+                           ASCEND_OPS_INLINE_LAMBDA {
+                             QuickStore(row.grad_x + at, values, lanes);
+                             sum[chain] += values;
+                           };
+    layout.ForEachVector(begin, Lesser(begin + kSumSpan, cols), compute, write);
     totals.through_y += SumLanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
   }
   return totals;
@@ -79,9 +82,9 @@ void BackwardBlock(const SoftmaxBackwardArgs& args, int64_t first, int rows) {
   };
   const Floats tile_max = Load(args.tile_max + first, rows);
   const Floats in_max = load(args.in_max, -kInfinity);
-  const Floats grad_sum = load(args.grad_sum, 0), grad_max = load(args.grad_max, 0);
+  const Floats grad_sum = PlainNan(load(args.grad_sum, 0)), grad_max = load(args.grad_max, 0);
   const Floats grad_tile_max = load(args.grad_tile_max, 0);
-  const Floats max = Maximum(tile_max, in_max);
+  const Floats max = PlainNan(Maximum(tile_max, in_max));
   const Floats exp_max = ExpNonPositive(in_max - max);
   const Floats through_exp =
       (load(args.grad_exp_max, 0) + grad_sum * load(args.in_sum, 0)) * exp_max;

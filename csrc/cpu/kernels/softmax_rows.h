@@ -24,21 +24,33 @@ class RowLayout {
   // From the start of the row.
   int64_t Offset(int64_t col) const { return (col >> 4) * run_pitch_ + (col & 15); }
 
-  // Calls body(offset, chain, lanes) for each vector of the columns [begin, end). begin is a
-  // multiple of 16.
-  template <class Body>
-  ASCEND_OPS_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) const {
+  // Calls use(read(offset, lanes), offset, chain, lanes) for each vector of the columns [begin,
+  // end). begin is a multiple of 16. Reads run ahead of uses, which lets their arithmetic overlap.
+  template <class Read, class Use>
+  ASCEND_OPS_INLINE void ForEachVector(int64_t begin, int64_t end, const Read& read,
+                                       const Use& use) const {
     constexpr int kStep = kChains * kLanes;
     int64_t col = begin;
-    for (int64_t offset = Offset(begin); col + kStep <= end; col += kStep) {
+    for (int64_t at = Offset(begin); col + kStep <= end; col += kStep, at += Offset(kStep)) {
+      decltype(read(at, AllLanes{})) values[kChains];
 #pragma GCC unroll 4
-      for (int chain = 0; chain < kChains; ++chain) {
-        body(offset + Offset(chain * kLanes), chain, AllLanes{});
-      }
-      offset += Offset(kStep);
+      for (int i = 0; i < kChains; ++i) values[i] = read(at + Offset(i * kLanes), AllLanes{});
+#pragma GCC unroll 4
+      for (int i = 0; i < kChains; ++i) use(values[i], at + Offset(i * kLanes), i, AllLanes{});
     }
-    for (; col + kLanes <= end; col += kLanes) body(Offset(col), 0, AllLanes{});
-    if (col < end) body(Offset(col), 1, static_cast<int>(end - col));
+    for (; col + kLanes <= end; col += kLanes)
+      use(read(Offset(col), AllLanes{}), Offset(col), 0, AllLanes{});
+    if (const int lanes = end - col; lanes > 0)
+      use(read(Offset(col), lanes), Offset(col), 1, lanes);
+  }
+
+  // The same for body(offset, chain, lanes).
+  template <class Body>
+  ASCEND_OPS_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) const {
+    ForEachVector(
+        begin, end, [](int64_t, auto) { return 0; },
+        [&](int, int64_t at, int chain, auto lanes)
+            ASCEND_OPS_INLINE_LAMBDA { body(at, chain, lanes); });
   }
 
   template <class T>

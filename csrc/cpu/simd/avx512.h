@@ -21,7 +21,9 @@ ASCEND_OPS_INLINE Floats Sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 ASCEND_OPS_INLINE uint32_t LaneBits(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
 ASCEND_OPS_INLINE Uints ToUpperHalves(Shorts x) {
-  return (Uints)_mm512_cvtepu16_epi32((__m256i)x) << 16;
+  const Uints sources = Uints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  return (Uints)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)sources,
+                                               _mm512_castsi256_si512((__m256i)x));
 }
 ASCEND_OPS_INLINE Shorts UpperHalves(Uints x) {
   const Shorts odd = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};

@@ -1,4 +1,4 @@
-// Elementary functions on vectors.
+// Elementary functions on vectors. The polynomials are minimax fits.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -18,31 +18,49 @@ ASCEND_OPS_INLINE Floats Polynomial(Floats x, float constant, Rest... rest) {
   }
 }
 
-// e^x for x <= 0 or NaN, to about 2 ulp. Subnormal results are kept, and e^0 is exactly 1.
-ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
-  constexpr float kUnderflow = -104.0f;  // Below this the result rounds to 0.
+constexpr float kLn2 = 0.693147182f;  // Within 2e-9, so one fused step can take out n ln 2.
+constexpr float kLog2OfE = 1.44269504f;
+constexpr float kExpUnderflow = -104.0f;  // Below this, e^x rounds to 0.
+
+// e^x for x <= 0 or NaN. The relative error is under 2e-7 + 3e-9 |x|, subnormal results are kept,
+// and e^0 is exactly 1. Masked scores are common and some processors take a slow path for each
+// result that underflows, so those lanes are left out.
 #ifdef ASCEND_OPS_AVX512
-  constexpr float kBias = 0, kUnit = 1;
+ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
+  constexpr Floats kPowers[2] = {
+      {1.0f, 1.0218972f, 1.04427373f, 1.06714046f, 1.09050775f, 1.1143868f, 1.13878858f, 1.1637249f,
+       1.18920708f, 1.21524739f, 1.24185777f, 1.26905096f, 1.29683959f, 1.32523668f, 1.35425556f,
+       1.38390994f},
+      {1.41421354f, 1.44518077f, 1.47682619f, 1.50916445f, 1.54221082f, 1.5759809f, 1.61049032f,
+       1.64575553f, 1.68179286f, 1.71861935f, 1.75625217f, 1.79470909f, 1.8340081f, 1.87416768f,
+       1.91520655f, 1.95714414f}};  // 2^(i/32)
+  // x = n ln 2 + r, where n is a multiple of 1/32. The low bits of `rounded` index its fraction.
+  const Floats rounded = MulAdd(x, Splat(kLog2OfE), Splat(kRounder / 32));
+  const Floats n = rounded - kRounder / 32;
+  const Floats r = MulAdd(n, Splat(-kLn2), x);
+  const Floats power = _mm512_permutex2var_ps(kPowers[0], (__m512i)rounded, kPowers[1]);
+  const Floats p = MulAdd(power * r, Polynomial(r, 1.00001466f, 0.50000006f), power);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, Splat(kExpUnderflow), _CMP_NLT_UQ), p, n);
+}
 #else
+ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
   // 2^n may be subnormal. We build 2^(n + 64) from its bits, and scale the polynomial by 2^-64.
   constexpr float kBias = 127 + 64, kUnit = 0x1p-64f;
-  // Masked scores are common, and some processors take a slow path for each result that underflows.
-  const Ints vanishes = x < kUnderflow;
+  const Ints vanishes = x < kExpUnderflow;
   x = (Floats)((Ints)x & ~vanishes);
-#endif
-  // x = n ln 2 + r with |r| <= ln 2 / 2. The first part of ln 2 is short, so its product is exact.
-  const Floats rounded = MulAdd(x, Splat(1.44269504f), Splat(kRounder + kBias));
+  // x = n ln 2 + r, where n is an integer.
+  const Floats rounded = MulAdd(x, Splat(kLog2OfE), Splat(kRounder + kBias));
   const Floats n = rounded - (kRounder + kBias);
-  const Floats r = MulAdd(n, Splat(-1.42860682e-6f), MulAdd(n, Splat(-0x1.62e4p-1f), x));
-  // The minimax polynomial, with a relative error of 9.2e-8.
+#if defined(ASCEND_OPS_AVX2) || defined(ASCEND_OPS_NEON)
+  const Floats r = MulAdd(n, Splat(-kLn2), x);
+#else
+  const Floats r = (x - n * 0x1.62e4p-1f) - n * 1.42860682e-6f;  // The first product is exact.
+#endif
   const Floats p = Polynomial(r, kUnit, 0.999999702f * kUnit, 0.499991477f * kUnit,
                               0.166676372f * kUnit, 0.0418981127f * kUnit, 0.0082902899f * kUnit);
-#ifdef ASCEND_OPS_AVX512
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, Splat(kUnderflow), _CMP_NLT_UQ), p, n);
-#else
   return (Floats)((Ints)(p * (Floats)((Uints)rounded << 23)) & ~vanishes);
-#endif
 }
+#endif
 
 struct Logarithm {
   Floats whole;

@@ -23,7 +23,13 @@ ASCEND_OPS_INLINE uint32_t LaneBits(Ints mask) {
 }
 
 // Between 16 bits and the upper half of 32.
-ASCEND_OPS_INLINE Uints ToUpperHalves(Shorts x) { return Uints{x[0], x[1], x[2], x[3]} << 16; }
+ASCEND_OPS_INLINE Uints ToUpperHalves(Shorts x) {
+  // By way of a full vector, since GCC widens a half one through memory.
+  using Longs = uint64_t __attribute__((vector_size(16)));
+  using Wide = uint16_t __attribute__((vector_size(16)));
+  const Wide wide = (Wide)Longs{(uint64_t)x, 0};
+  return Uints{wide[0], wide[1], wide[2], wide[3]} << 16;
+}
 ASCEND_OPS_INLINE Shorts UpperHalves(Uints x) {
   x >>= 16;
   return Shorts{uint16_t(x[0]), uint16_t(x[1]), uint16_t(x[2]), uint16_t(x[3])};

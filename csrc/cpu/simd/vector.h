@@ -41,8 +41,6 @@ ASCEND_OPS_INLINE auto WithFloatType(int64_t dtype, const Body& body) {
 ASCEND_OPS_INLINE Floats Splat(float x) { return x - Floats{}; }  // Adding would lose -0.
 ASCEND_OPS_INLINE Ints Splat(int32_t x) { return x + Ints{}; }
 
-constexpr uint32_t kEveryLane = (1 << kLanes) - 1;  // As LaneBits gives it.
-
 // A count of lanes is either an int from 1 to kLanes, or this, which costs nothing at run time.
 struct AllLanes {
   constexpr operator int() const { return kLanes; }
@@ -106,11 +104,17 @@ ASCEND_OPS_INLINE void StoreBits(void* to, V x, int lanes) {
 #endif
 }
 
-// Rounds to nearest, ties to even. A NaN is cut short instead, since rounding could carry out of
-// it.
+// Rounds to nearest, ties to even. A NaN must have no payload in its low half, which could carry.
 ASCEND_OPS_INLINE Shorts ToBfloat16(Floats x) {
   const Uints bits = (Uints)x;
-  return UpperHalves(x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000);
+#ifdef ASCEND_OPS_AVX512
+  const __mmask16 odd = _mm512_test_epi32_mask((__m512i)bits, _mm512_set1_epi32(0x10000));
+  const __m512i down = (__m512i)(bits + 0x7fff);
+  return UpperHalves(
+      (Uints)_mm512_mask_add_epi32(down, odd, (__m512i)bits, _mm512_set1_epi32(0x8000)));
+#else
+  return UpperHalves(bits + 0x7fff + (bits >> 16 & 1));
+#endif
 }
 
 // Every float type loads as Floats, and int32_t as Ints.
@@ -130,8 +134,11 @@ ASCEND_OPS_INLINE auto LoadOr(const T* from, Count lanes, Scalar rest) {
   return FirstLanes(Load(from, lanes), lanes, Splat(rest));
 }
 
+ASCEND_OPS_INLINE Floats PlainNan(Floats x) { return x == x ? x : Splat(kNan); }
+
+// For values in which any NaN came from a T, from PlainNan or from an invalid operation.
 template <class T, class Count = AllLanes>
-ASCEND_OPS_INLINE void Store(T* to, decltype(Load(to)) x, Count lanes = {}) {
+ASCEND_OPS_INLINE void QuickStore(T* to, decltype(Load(to)) x, Count lanes = {}) {
   if constexpr (std::is_same_v<T, Float16>) {
     StoreBits(to, ToFloat16(x), lanes);
   } else if constexpr (std::is_same_v<T, Bfloat16>) {
@@ -139,6 +146,12 @@ ASCEND_OPS_INLINE void Store(T* to, decltype(Load(to)) x, Count lanes = {}) {
   } else {
     StoreBits(to, x, lanes);
   }
+}
+
+template <class T, class Count = AllLanes>
+ASCEND_OPS_INLINE void Store(T* to, decltype(Load(to)) x, Count lanes = {}) {
+  if constexpr (std::is_same_v<T, Bfloat16>) x = PlainNan(x);
+  QuickStore(to, x, lanes);
 }
 
 // The address may lie outside any buffer.
@@ -162,23 +175,48 @@ ASCEND_OPS_INLINE Floats KeepNan([[maybe_unused]] Floats a, Floats quick_result)
 ASCEND_OPS_INLINE Floats Maximum(Floats a, Floats b) { return KeepNan(a, QuickMax(a, b)); }
 ASCEND_OPS_INLINE Floats Minimum(Floats a, Floats b) { return KeepNan(a, QuickMin(a, b)); }
 
-template <int kDistance, class V, int... kLane>
-ASCEND_OPS_INLINE V SwapLanes(V x, std::integer_sequence<int, kLane...>) {
+// Lane i of the result is lane Source(i) of a and b, counted through both.
+template <int (*Source)(int), class V, int... kLane>
+ASCEND_OPS_INLINE V Shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+  return __builtin_shufflevector(a, b, Source(kLane)...);
 #else
-  return __builtin_shuffle(x, Ints{(kLane ^ kDistance)...});
+  return __builtin_shuffle(a, b, Ints{std::integral_constant<int, Source(kLane)>::value...});
 #endif
+}
+template <int (*Source)(int), class V>
+ASCEND_OPS_INLINE V Shuffle(V a, V b) {
+  return Shuffle<Source>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int kDistance>
+constexpr int PartnerLane(int lane) {
+  return lane ^ kDistance;
+}
+template <int kParity>
+constexpr int EveryOtherLane(int lane) {
+  return 2 * lane + kParity;
 }
 
 // Combines the lanes as a binary tree.
 template <int kDistance = kLanes / 2, class V, class Combine>
 ASCEND_OPS_INLINE auto FoldLanes(V x, const Combine& combine) {
-  x = combine(x, SwapLanes<kDistance>(x, std::make_integer_sequence<int, kLanes>{}));
+  x = combine(x, Shuffle<PartnerLane<kDistance>>(x, x));
   if constexpr (kDistance > 1) {
     return FoldLanes<kDistance / 2>(x, combine);
   } else {
     return +x[0];
+  }
+}
+
+// Lane i of the result combines the lanes of x[i], for a third of what kLanes folds would cost.
+template <int kCount = kLanes, class V, class Combine>
+ASCEND_OPS_INLINE V FoldEach(const V* x, const Combine& combine) {
+  if constexpr (kCount == 1) {
+    return *x;
+  } else {
+    const V a = FoldEach<kCount / 2>(x, combine), b = FoldEach<kCount / 2>(x + kCount / 2, combine);
+    return combine(Shuffle<EveryOtherLane<0>>(a, b), Shuffle<EveryOtherLane<1>>(a, b));
   }
 }
 
