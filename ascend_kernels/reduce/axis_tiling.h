@@ -31,8 +31,8 @@ struct AxisTiling {
   int64_t splits, split_length, partial_pitch;
   bool merges;  // Whether this is the second launch.
 
-  // The scratch starts with the reducer's part. Offsets and sizes count 32-bit elements.
-  uint32_t wide, offsets, gathered, stack, stack_plane;
+  // Parts of the scratch, which starts with a 16-bit tile widened. They count 32-bit elements.
+  uint32_t offsets, gathered, stack, stack_plane, reducer;
   BufferSizes buffers;
 };
 
@@ -123,12 +123,15 @@ inline void ShapeTile(AxisTiling& t, int64_t elements, int64_t cores) {
 inline void PlaceBuffers(AxisTiling& t, const AxisOperation& op, uint32_t in_bytes,
                          uint32_t tile_elements, uint32_t stack_rows) {
   const uint32_t reducer = op.scratch(t, {stack_rows, t.results, t.results, Layout::kNd});
-  t.wide = RoundUp(reducer, kRepeatFloats);
-  t.offsets = t.wide + (ElementBytes(t.dtype) == 2 ? tile_elements : 0);
+  t.offsets = ElementBytes(t.dtype) == 2 ? tile_elements : 0;
   t.gathered = t.offsets + (t.gathers ? tile_elements : 0);
   t.stack = t.gathered + (t.gathers ? tile_elements : 0);
   t.stack_plane = RoundUp(stack_rows * t.results, kRepeatFloats);
-  t.buffers = {in_bytes, op.planes * t.results * 4, (t.stack + op.planes * t.stack_plane) * 4};
+  // Tiles start on a cycle of the banks and the reducer half a cycle on, so that it can read a tile
+  // and its own work at once.
+  t.reducer = RoundUp(t.stack + op.planes * t.stack_plane, kBankCycleFloats) + kRepeatFloats;
+  t.buffers = {in_bytes, RoundUp(op.planes * t.results, kRepeatFloats) * 4,
+               (t.reducer + reducer) * 4};
 }
 
 inline AxisTiling PlanWithTilesOf(int64_t elements, const AxisView& x, const AxisOperation& op,
@@ -140,7 +143,7 @@ inline AxisTiling PlanWithTilesOf(int64_t elements, const AxisView& x, const Axi
   const int64_t steps = DivideUp(t.split_length, t.tile_length);
   int64_t stack_rows = 1;
   for (int64_t left = steps - 1; left > 0; left /= kMergeFanIn) stack_rows += kMergeFanIn - 1;
-  const uint32_t tile_elements = RoundUp(t.tile.rows * t.tile.cols, kRepeatFloats);
+  const uint32_t tile_elements = RoundUp(t.tile.rows * t.tile.cols, kBankCycleFloats);
   PlaceBuffers(t, op, tile_elements * ElementBytes(x.dtype), tile_elements,
                Lesser(stack_rows, steps));
   return t;

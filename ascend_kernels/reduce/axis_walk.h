@@ -89,10 +89,10 @@ class AxisWalk {
     }
     if (!step.stores) return;
 
-    if (height_ > 1) reducer_.Merge(stack, t_.stack_plane, height_, scratch);
+    if (height_ > 1) reducer_.Merge(stack, t_.stack_plane, height_, scratch[t_.reducer]);
     height_ = 0;
     if (t_.splits == 1) {
-      reducer_.Finish(out, stack, t_.stack_plane, scratch);
+      reducer_.Finish(out, stack, t_.stack_plane, scratch[t_.reducer]);
       return;
     }
     for (uint32_t plane = 0; plane < Reducer::kPlanes; ++plane) {
@@ -130,8 +130,9 @@ class AxisWalk {
 
   __aicore__ inline void Push(const LocalTensor<Value>& stack, const Step& step, const Buffer& in,
                               const LocalTensor<float>& scratch) {
+    const LocalTensor<float> work = scratch[t_.reducer];
     if (!prepared_) {
-      reducer_.Prepare(scratch);
+      reducer_.Prepare(work);
       if (t_.gathers) MakeOffsets(scratch);
       prepared_ = true;
     }
@@ -139,20 +140,20 @@ class AxisWalk {
         t_.by_rows ? TileShape{step.outers * step.inners, t_.tile.cols, step.length, Layout::kNd}
                    : TileShape{step.length, t_.tile.cols, t_.tile.cols, Layout::kNd};
     reducer_.Reduce(stack[height_++ * t_.results], t_.stack_plane,
-                    Arrange(in, scratch, shape.rows * shape.cols), shape, step.start, scratch);
+                    Arrange(in, scratch, shape.rows * shape.cols), shape, step.start, work);
     for (int64_t n = step.number; n % kMergeFanIn == 0 && !step.stores; n /= kMergeFanIn) {
       height_ -= kMergeFanIn - 1;
-      reducer_.Merge(stack[(height_ - 1) * t_.results], t_.stack_plane, kMergeFanIn, scratch);
+      reducer_.Merge(stack[(height_ - 1) * t_.results], t_.stack_plane, kMergeFanIn, work);
     }
   }
 
   // The loaded tile in 32 bits and in its planned form.
   __aicore__ inline LocalTensor<Value> Arrange(const Buffer& in, const LocalTensor<float>& scratch,
                                                uint32_t count) const {
-    const LocalTensor<float> wide =
-        t_.dtype == kFloat16    ? Widen(At<half>(in), scratch[t_.wide], count)
-        : t_.dtype == kBfloat16 ? Widen(At<bfloat16_t>(in), scratch[t_.wide], count)
-                                : At<float>(in);
+    const LocalTensor<float> wide = t_.dtype == kFloat16 ? Widen(At<half>(in), scratch, count)
+                                    : t_.dtype == kBfloat16
+                                        ? Widen(At<bfloat16_t>(in), scratch, count)
+                                        : At<float>(in);
     if (!t_.gathers) return wide.ReinterpretCast<Value>();
     const LocalTensor<Value> gathered = scratch[t_.gathered].ReinterpretCast<Value>();
     AscendC::Gather(gathered, wide.ReinterpretCast<Value>(),
@@ -178,7 +179,7 @@ class AxisWalk {
       Ramp(quotients, cols, 1.0f);
       AscendC::Adds(quotients, quotients, 0.5f, cols);
       VectorBarrier();
-      AscendC::Muls(quotients, quotients, 1.0f / static_cast<float>(inner), cols);
+      AscendC::Muls(quotients, quotients, 1.0f / ToFloat(inner), cols);
       VectorBarrier();
       AscendC::Cast(skipped, quotients, AscendC::RoundMode::CAST_FLOOR, cols);
       VectorBarrier();

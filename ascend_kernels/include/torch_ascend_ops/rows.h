@@ -70,6 +70,30 @@ __aicore__ inline void ReduceBlocks(const LocalTensor<float>& dst, uint32_t dst_
   }
 }
 
+// One value per block of an ND tile. A row of dst has a block for every 64 of its cols.
+template <Binary kOp>
+__aicore__ inline void ReduceToBlocks(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                      const TileShape& tile) {
+  const uint32_t strips = DivideUp(tile.cols, kRepeatFloats);
+  uint32_t col = 0;
+  if (tile.cols % kRepeatFloats == 0) {  // The tile is one run of whole repeats.
+    ReduceBlocks<kOp>(dst, 1, src, kRepeatBlocks, tile.rows * strips, kRepeatFloats);
+    col = tile.valid_cols - tile.valid_cols % kRepeatFloats;  // A ragged strip is done again.
+    if (col < tile.valid_cols) VectorBarrier();
+  } else if (tile.rows < strips) {  // An instruction per row makes fewer than one per strip.
+    col = tile.valid_cols - tile.valid_cols % kRepeatFloats;
+    for (uint32_t row = 0; row < tile.rows; ++row) {
+      ReduceBlocks<kOp>(dst[row * strips * kBlockFloats], 1, src[row * tile.cols], kRepeatBlocks,
+                        col / kRepeatFloats, kRepeatFloats);
+    }
+  }
+  for (; col < tile.valid_cols; col += kRepeatFloats) {
+    ReduceBlocks<kOp>(dst[col / kBlockFloats], strips, src[col], tile.cols / kBlockFloats,
+                      tile.rows, Lesser(tile.valid_cols - col, kRepeatFloats));
+  }
+  VectorBarrier();
+}
+
 // WholeReduce takes seven cycles a repeat and BlockReduce one, so the bulk goes through the latter.
 template <Binary kOp>
 __aicore__ inline void ReduceNd(const LocalTensor<float>& dst, const LocalTensor<float>& src,
@@ -78,20 +102,8 @@ __aicore__ inline void ReduceNd(const LocalTensor<float>& dst, const LocalTensor
     ReduceShortLines<kOp>(dst, {src, tile.cols}, tile.rows, tile.valid_cols);
     return;
   }
-  const uint32_t strips = DivideUp(tile.cols, kRepeatFloats);
-  uint32_t col = 0;
-  if (tile.cols % kRepeatFloats == 0) {  // The tile is one run of whole repeats.
-    ReduceBlocks<kOp>(scratch, 1, src, kRepeatBlocks, tile.rows * strips, kRepeatFloats);
-    col = tile.valid_cols - tile.valid_cols % kRepeatFloats;  // A ragged strip is done again.
-    if (col < tile.valid_cols) VectorBarrier();
-  }
-  for (; col < tile.valid_cols; col += kRepeatFloats) {
-    ReduceBlocks<kOp>(scratch[col / kBlockFloats], strips, src[col], tile.cols / kBlockFloats,
-                      tile.rows, Lesser(tile.valid_cols - col, kRepeatFloats));
-  }
-  VectorBarrier();
-
-  const Lines<> partial{scratch, strips * kBlockFloats};
+  ReduceToBlocks<kOp>(scratch, src, tile);
+  const Lines<> partial{scratch, DivideUp(tile.cols, kRepeatFloats) * kBlockFloats};
   uint32_t width = DivideUp(tile.valid_cols, kBlockFloats);
   while (width > kRepeatFloats) {
     const uint32_t kept = RoundUp(DivideUp(width, 2), kRepeatFloats);
