@@ -90,6 +90,7 @@ class QuantMatmul(_SparseOperator):
         "sparse4to2_quant_matmul(Tensor x, Tensor packed, Tensor index, Tensor x_scale, "
         "Tensor weight_scale, Tensor? bias=None, *, ScalarType? out_dtype=None) -> Tensor"
     )
+    replayable = True
 
     def check(
         self,
