@@ -1,0 +1,28 @@
+// Gives Ascend C's execution spaces the meaning that they have in clang's CUDA mode. There, as in
+// bisheng, device code cannot call host code or the reverse, and kernels start with <<<>>>.
+#pragma once
+
+// Ahead of the pragma, so that these stay on the host.
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#pragma clang force_cuda_host_device begin
+#include_next <kernel_operator.h>
+#pragma clang force_cuda_host_device end
+
+#undef ASCEND_OPS_LAUNCH
+#undef __host__
+#undef __aicore__
+#undef __global__
+#undef __cube__
+#undef __mix__
+#define __host__ __attribute__((host))
+#define __aicore__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __cube__
+#define __mix__(cubes, vectors)
+
+// What <<<>>> expands to, by clang's version.
+extern "C" int cudaConfigureCall(uint32_t blocks, void* reserved, void* stream);
+extern "C" int __cudaPushCallConfiguration(uint32_t blocks, void* reserved, void* stream);
