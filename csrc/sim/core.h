@@ -70,7 +70,7 @@ class Core {
   std::vector<Clock> other_cores;  // By number: what cross-core flags have shown to be finished.
   Allocator allocator;
   std::optional<Type> atomic_add;
-  uint64_t pad_value = 0;  // From SetPadValue or the last padded copy.
+  uint64_t pad_value = 0;   // From SetPadValue or the last padded copy.
   int pad_value_bytes = 0;  // 0 unless it is from SetPadValue.
   bool last_product_was_large = false;
   std::array<bool, kCapacity[static_cast<int>(Memory::kL0b)] / kFractalBytes> l0b_is_sparse{};

@@ -55,7 +55,7 @@ def attend_backward(
         d_k, d_v, d_mask = grads.key[slab.keys], grads.value[slab.keys], mask_slab(grads.mask, slab)
         finite_k = k.nan_to_num(0, 0, 0)  # A hidden key's weight is 0, but 0 * NaN is not.
         for rows, blocks in plan.tiles(query.size(-2), key.size(-2)):
-            here = (*slab.queries, ..., rows, slice(None))
+            here = slab.rows(rows)
             q = widen(query[here]) * plan.scale
             shape, q = q.shape[:-1], stack(q, k, plan)
             row_max = stack(forward.max[here], k, plan).clone()

@@ -38,7 +38,7 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
     for slab in plan.slabs(query):
         k, v, slab_mask = widen(key[slab.keys]), widen(value[slab.keys]), mask_slab(mask, slab)
         for rows, blocks in plan.tiles(query.size(-2), key.size(-2)):
-            here = (*slab.queries, ..., rows, slice(None))
+            here = slab.rows(rows)
             q = widen(query[here]) * plan.scale
             shape, q = q.shape[:-1], stack(q, k, plan)
             row_sum = q.new_zeros((*q.shape[:-1], 1))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ class TileShape(NamedTuple):
 class Slab(NamedTuple):
     queries: tuple[slice, ...]  # indexes the leading axes [..., Hq]; empty for all of them
     keys: slice  # the same heads among the N key heads
+
+    def rows(self, rows: slice) -> Any:
+        """Indexes some rows of this slab in a tensor [..., Hq, L, n]."""
+        return (*self.queries, ..., rows, _ALL)
 
 
 def tile_shape(query: Tensor, kv_len: int, groups: int, causal: bool, split: bool) -> TileShape:
@@ -47,7 +51,8 @@ def slabs(leading: torch.Size, groups: int, most_heads: int) -> Iterator[Slab]:
     if math.prod(leading) <= most_heads:
         yield Slab((), _ALL)
         return
-    steps, room = [], most_heads
+    steps: list[int] = []
+    room = most_heads
     for size in reversed(leading):
         steps.insert(0, min(size, room))
         room = max(room // size, 1)

@@ -125,7 +125,7 @@ def _region(tensor: torch.Tensor, is_workspace: bool) -> list[int]:
         else:
             axes = [size, pitch, *axes]
     start = tensor.data_ptr()
-    allocation = start - tensor.storage_offset() * itemsize
+    allocation = start - int(tensor.storage_offset()) * itemsize
     return [is_workspace, allocation, start, run, len(axes) // 2, *axes]
 
 
