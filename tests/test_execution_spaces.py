@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang
 
 def complaints(source):
     command = [
-        *("clang++", "-x", "cuda", "--cuda-host-only", "-nocudainc", "-nocudalib", "-std=c++17"),
+        *("clang++", "-x", "cuda", "-nocudainc", "-nocudalib", "-std=c++17"),
         *("-Xclang", "-fno-cuda-host-device-constexpr", "-fsyntax-only", "-w"),
         f"-I{Path(__file__).parent / 'kernels/two_sided'}",
         *(flag for flag in build.SIM_FLAGS if flag.startswith("-I")),
@@ -33,7 +33,7 @@ def test_kernels_keep_host_and_device_apart(source):
 @pytest.mark.parametrize(
     "fault",
     [
-        '__aicore__ inline int Device() { return std::strcoll("a", "b"); }',
+        '__global__ void Kernel() { std::strcoll("a", "b"); }',
         "constexpr int Host() { return 1; } __aicore__ inline int Device() { return Host(); }",
         "void Host() { ascend_ops::VectorBarrier(); }",
     ],
@@ -42,5 +42,5 @@ def test_a_call_across_is_noticed(tmp_path, fault):
     source = tmp_path / "fault.asc"
     source.write_text(f'#include "common/launch.h"\n{fault}\n')
     assert re.search(
-        r"__(host|device)__ function .*(from|in) __(device|host)__", complaints(source)
+        r"__(host|device)__ function .*(from|in) __(device|global|host)__", complaints(source)
     )

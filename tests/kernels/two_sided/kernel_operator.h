@@ -2,6 +2,9 @@
 // bisheng, device code cannot call host code or the reverse, and kernels start with <<<>>>.
 #pragma once
 
+// The model's own types use this on both sides.
+extern "C" __attribute__((device)) void* memcpy(void*, const void*, __SIZE_TYPE__);
+
 // Ahead of the pragma, so that these stay on the host.
 #include <cstdint>
 #include <cstring>
