@@ -32,6 +32,14 @@ def test_flash_attention_example_runs(backend, device):
     assert error < 1e-5
 
 
+def test_ring_attention_example_runs():
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    command = *torchrun, "--nproc-per-node=2", EXAMPLES / "ring_attention.py"
+    output, error = printed_error(*command, GLOO_SOCKET_IFNAME="lo")
+    assert "2 ranks" in output
+    assert error < 1e-4
+
+
 def test_the_plain_loop_that_it_races_is_attention_too():
     q, k, v = torch.randn(3, 1, 2, 40, 8)
     expected = F.scaled_dot_product_attention(q, k, v, is_causal=True)

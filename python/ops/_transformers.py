@@ -22,8 +22,7 @@ def register_transformers_attention() -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ImportError as error:
         raise ImportError(
-            "register_transformers_attention needs transformers 5 or newer: "
-            "pip install 'torch-ascend-ops[transformers]'"
+            "register_transformers_attention needs transformers: pip install 'transformers>=5'"
         ) from error
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _mask)  # Without it, padding is silently ignored.
