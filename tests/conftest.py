@@ -4,15 +4,25 @@ A test that takes `backend` runs once on each, inside `use_backend`, and puts it
 `device`. `@pytest.mark.backends("cpu", "sim")` narrows the choice. By default the backends are
 those of CPU tensors, and npu if a card is present; `--device npu` or `--device cuda` tests that
 device alone.
+
+Tests marked `kernels` also run on each narrower instruction set. `--build aarch64` and
+`--build sanitized` run those tests alone, on another build of the native libraries.
 """
+
+import functools
+import platform
+from typing import NamedTuple
 
 import hypothesis
 import pytest
 import torch
 
 import torch_ascend_ops
+from csrc import build
 from torch_ascend_ops import _libraries, _npu
 from torch_ascend_ops._attention_tiling import TileShape
+
+from .foreign import client as foreign
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -25,43 +35,91 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+class Target(NamedTuple):
+    backend: str
+    device: str = "cpu"
+    isa: str | None = None
+
+    @property
+    def name(self):
+        return f"{self.backend}-{self.isa}" if self.isa else self.backend
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", help="test on this device alone: cpu, npu, npu:1, cuda, ...")
+    parser.addoption("--build", choices=foreign.TOOLCHAINS, help="test this build of the kernels")
 
 
-def targets(config):
-    """(backend, device) pairs."""
+@functools.cache
+def instruction_sets(machine):
+    """Those that can run here, narrowest first."""
+    names = ["portable", *build.INSTRUCTION_SETS.get(machine, ())]
+    if machine != platform.machine():
+        return names
+    if _libraries.why_missing("cpu"):
+        return []
+    return names[: names.index(_libraries.loaded["cpu"].text("ascend_ops_cpu_isa")) + 1]
+
+
+def targets(config, tests_kernels):
+    if toolchain := config.getoption("--build"):
+        sets = instruction_sets(foreign.TOOLCHAINS[toolchain].machine)
+        return [*(Target("cpu", isa=isa) for isa in sets), Target("sim")]
     device = config.getoption("--device")
-    on_cpu = [(name, "cpu") for name in ("reference", "cpu", "sim")]
-    if device == "cpu":
-        return on_cpu
-    if device:
-        return [("npu" if device.startswith("npu") else "reference", device)]
-    return on_cpu + [("npu", "npu")] * bool(_npu.cards())
+    if device not in (None, "cpu"):
+        return [Target("npu" if device.startswith("npu") else "reference", device)]
+    capped = instruction_sets(platform.machine())[:-1] if tests_kernels else []
+    return [
+        *map(Target, ("reference", "cpu", "sim")),
+        *(Target("cpu", isa=isa) for isa in capped),
+        *[Target("npu", "npu")] * bool(device is None and _npu.cards()),
+    ]
 
 
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("backends")
-        chosen = [t for t in targets(metafunc.config) if only is None or t[0] in only.args]
-        metafunc.parametrize("target", chosen, ids=[name for name, _ in chosen])
+        only, kernels = map(metafunc.definition.get_closest_marker, ("backends", "kernels"))
+        chosen = [
+            t for t in targets(metafunc.config, kernels) if not only or t.backend in only.args
+        ]
+        metafunc.parametrize("target", chosen, ids=[target.name for target in chosen])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--build"):
+        items[:] = [
+            item
+            for item in items
+            if item.get_closest_marker("kernels") and "target" in item.fixturenames
+        ]
 
 
 @pytest.fixture
-def backend(target):
-    name, device = target
-    if device != "cpu":
-        yield name
+def backend(target, request, monkeypatch):
+    if target.device != "cpu":
+        yield target.backend
         return
-    if reason := _libraries.why_missing(name):
+    if reason := _libraries.why_missing(target.backend):
         pytest.skip(reason)
-    with torch_ascend_ops.use_backend(name):
-        yield name
+    if toolchain := request.config.getoption("--build"):
+        foreign.redirect(monkeypatch, toolchain, target.backend, target.isa)
+    elif target.isa:
+        library = _libraries.loaded["cpu"]
+        request.addfinalizer(functools.partial(cap_isa, library.text("ascend_ops_cpu_isa")))
+        cap_isa(target.isa)
+    with torch_ascend_ops.use_backend(target.backend):
+        yield target.backend
+
+
+def cap_isa(name):
+    library = _libraries.loaded["cpu"]
+    library.ascend_ops_cpu_cap_isa(name.encode())
+    assert library.text("ascend_ops_cpu_isa") == name
 
 
 @pytest.fixture
 def device(target, backend):
-    return torch.device(target[1])
+    return torch.device(target.device)
 
 
 @pytest.fixture(autouse=True)

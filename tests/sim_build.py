@@ -22,7 +22,7 @@ CACHE = build.ROOT / "build/tests"
 def load(*sources):
     """A library of the model and `sources`, whose entry points run inside `sim._launching`."""
     paths = [Path(source).resolve() for source in sources]
-    with _lock():
+    with lock():
         model = [made for unit, made in _objects().items() if unit.source.suffix != ".asc"]
         return _link(_folder(paths), paths, model, ())
 
@@ -34,7 +34,7 @@ def mutant(file, old, new):
     assert text.count(old) == 1, f"{file} has {text.count(old)} matches for {old!r}"
     folder = _folder([file, old, new])
     tree = folder / "ascend_kernels"
-    with _lock():
+    with lock():
         shutil.copytree(build.KERNELS, tree, dirs_exist_ok=True)
         (tree / file).write_text(text.replace(old, new))
         shutil.copystat(original, tree / file)  # So that an unchanged mutant is not rebuilt.
@@ -65,7 +65,7 @@ def _folder(key):
 
 
 @contextlib.contextmanager
-def _lock():
+def lock():
     """Keeps parallel test processes from building at once."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "lock", "w") as file:

@@ -20,6 +20,8 @@ from .axis_cases import (
     sample,
 )
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name)
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

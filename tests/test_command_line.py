@@ -1,6 +1,7 @@
 """python -m torch_ascend_ops, and its self-test."""
 
 import math
+import os
 import subprocess
 import sys
 
@@ -42,3 +43,13 @@ def test_the_selftest_reports_a_wrong_op(monkeypatch, capsys, fault, report):
     assert "FAILED" in printed
     assert "reference, identity, two values" in printed
     assert report in printed
+
+
+@pytest.mark.parametrize(
+    ("cap", "report"),
+    [("portable", "built, using portable"), ("mmx", "must be one of portable")],
+)
+def test_the_instruction_set_can_be_capped(cap, report):
+    environment = os.environ | {"TORCH_ASCEND_OPS_MAX_ISA": cap}
+    command = [sys.executable, "-m", "torch_ascend_ops"]
+    assert report in subprocess.check_output(command, env=environment, text=True)

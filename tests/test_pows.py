@@ -10,6 +10,8 @@ from torch_ascend_ops import pows
 
 from .axis_cases import FLOATS, INF, NAN, assert_same, largest_allocation, layouts, name
 
+pytestmark = pytest.mark.kernels
+
 SHORT_PATHS = [0, 1, 2, 3, -1, -2, 0.5, -0.5]
 GENERAL = [1.7, -1.7, 0.01, 4, 5, -3, -4, 15.5, 16, -16]
 EXTREME = [2**24 - 1, -(2**24) + 1, 2**24, 2**23 - 0.5, 1e-30, 1e30, 1e300, INF, -INF, NAN]

@@ -21,6 +21,8 @@ from .axis_cases import (
     sample,
 )
 
+pytestmark = pytest.mark.kernels
+
 
 def check(op, x, dim=(), keepdim=False):
     """Exact, but for a float sum: a few float32 roundings of its terms, then one to x's dtype."""

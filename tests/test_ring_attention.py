@@ -105,7 +105,14 @@ def run_rank(rank, ranks, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, ranks, rank)
-    for scenario in values_and_gradients, other_backends, subgroups, disagreement, overlap, refusals:
+    for scenario in (
+        values_and_gradients,
+        other_backends,
+        subgroups,
+        disagreement,
+        overlap,
+        refusals,
+    ):
         scenario()
     dist.destroy_process_group()
 

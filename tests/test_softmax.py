@@ -11,6 +11,8 @@ import torch_ascend_ops as ops
 
 from .softmax_oracle import DTYPES, FORMS, INF, assert_step, from_nz, make_state, to_nz
 
+pytestmark = pytest.mark.kernels
+
 step = torch.ops.ascend.softmax_flashv2
 step_with_tile_max = torch.ops.ascend.softmax_flashv2_tile_max
 step_in_place = torch.ops.ascend.softmax_flashv2_

@@ -19,6 +19,8 @@ from .softmax_oracle import (
     to_nz,
 )
 
+pytestmark = pytest.mark.kernels
+
 step = torch.ops.ascend.softmax_flashv2
 step_with_tile_max = torch.ops.ascend.softmax_flashv2_tile_max
 

@@ -18,6 +18,8 @@ from .sparse_cases import (
     sparse_weight,
 )
 
+pytestmark = pytest.mark.kernels
+
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 

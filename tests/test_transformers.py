@@ -71,13 +71,10 @@ def test_logits_and_greedy_tokens(pretrained, prompts, cache):
     assert_same(ours, theirs)
 
 
-@torch.no_grad()
 def test_several_tokens_after_a_cached_prefix(pretrained):
     using, encode = pretrained
-    ids = encode(PROMPTS[1]).input_ids
-    cache = using("ascend")(ids[:, :4]).past_key_values
-    ours = using("ascend")(ids[:, 4:], past_key_values=cache).logits
-    assert_same([ours], [using("sdpa")(ids).logits[:, 4:]])
+    ours = generate(using("ascend"), encode(PROMPTS[1]), prefill_chunk_size=4)
+    assert_same(ours, generate(using("sdpa"), encode(PROMPTS[1])))
 
 
 @pytest.mark.parametrize("prompts", [PROMPTS[1:2], PROMPTS[:2]], ids=["single", "left-padded"])

@@ -129,14 +129,17 @@ def _region(tensor: torch.Tensor, is_workspace: bool) -> list[int]:
     return [is_workspace, allocation, start, run, len(axes) // 2, *axes]
 
 
+def _chip() -> tuple[int, int, int, int]:
+    """The modelled chip's vector cores, cube cores, bytes of UB and bytes of L2."""
+    cube_cores = _state.recordings[-1].cube_cores if _state.recordings else _CUBE_CORES[-1]
+    return 2 * cube_cores, cube_cores, _UB_BYTES, _L2_BYTES
+
+
 @contextmanager
 def _launching(
     library: ctypes.CDLL, tensors: Sequence[torch.Tensor], *, workspace: bool = False
 ) -> Iterator[tuple[int, int, int, int]]:
-    """Lets the kernels of `library` touch `tensors`, the last of which may be the workspace.
-
-    Yields the modelled chip's vector cores, cube cores, bytes of UB and bytes of L2.
-    """
+    """Lets the kernels of `library` touch `tensors`, the last of which may be the workspace."""
     recordings = _state.recordings
     regions = [
         _region(tensor, workspace and index == len(tensors) - 1)
@@ -151,9 +154,8 @@ def _launching(
         ctypes.c_void_p(words.buffer_info()[0]),
         ctypes.c_int64(len(regions)),
     )
-    cube_cores = recordings[-1].cube_cores if recordings else _CUBE_CORES[-1]
     try:
-        yield 2 * cube_cores, cube_cores, _UB_BYTES, _L2_BYTES
+        yield _chip()
     finally:
         for line in library.ascend_ops_sim_end().splitlines():
             fields = json.loads(line)
