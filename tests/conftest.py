@@ -9,6 +9,7 @@ Tests marked `kernels` also run on each narrower instruction set. `--build aarch
 `--build sanitized` run those tests alone, on another build of the native libraries.
 """
 
+import contextlib
 import functools
 import platform
 from typing import NamedTuple
@@ -103,18 +104,21 @@ def backend(target, request, monkeypatch):
         pytest.skip(reason)
     if toolchain := request.config.getoption("--build"):
         foreign.redirect(monkeypatch, toolchain, target.backend, target.isa)
-    elif target.isa:
-        library = _libraries.loaded["cpu"]
-        request.addfinalizer(functools.partial(cap_isa, library.text("ascend_ops_cpu_isa")))
-        cap_isa(target.isa)
-    with torch_ascend_ops.use_backend(target.backend):
+    with (
+        torch_ascend_ops.use_backend(target.backend),
+        capped_at(target.isa) if target.isa and not toolchain else contextlib.nullcontext(),
+    ):
         yield target.backend
 
 
-def cap_isa(name):
+@contextlib.contextmanager
+def capped_at(isa):
     library = _libraries.loaded["cpu"]
-    library.ascend_ops_cpu_cap_isa(name.encode())
-    assert library.text("ascend_ops_cpu_isa") == name
+    usual = library.text("ascend_ops_cpu_isa")
+    library.ascend_ops_cpu_cap_isa(isa.encode())
+    assert library.text("ascend_ops_cpu_isa") == isa
+    yield
+    library.ascend_ops_cpu_cap_isa(usual.encode())
 
 
 @pytest.fixture

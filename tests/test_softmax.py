@@ -177,11 +177,11 @@ def test_in_place_writes_only_its_views(device):
 def test_nothing_of_the_tiles_size_is_allocated_but_y(backend):
     x = torch.randn(64, 1100, dtype=torch.bfloat16)[:, :1024]
     state = make_state((64,), "plain", x.dtype, "cpu")
-    for op, expected in ((step, [x.nbytes]), (step_in_place, [])):
+    for op, expected in ((step, x.nbytes), (step_in_place, 0)):
         with torch.profiler.profile(profile_memory=True) as profile:
             op(x, *state)
-        sizes = [event.self_cpu_memory_usage for event in profile.events()]
-        assert [size for size in sizes if size > x.nbytes / 8] == expected
+        allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+        assert expected <= allocated < expected + x.nbytes / 8
 
 
 def test_autocast_changes_nothing(device):
