@@ -54,8 +54,8 @@ ASCEND_OPS_INLINE VectorOf<T> CombineSpan(const T* x, int64_t length) {
   if (length == kChains * kLanes) {
     return op(op(Load(x), Load(x + kLanes)), op(Load(x + 2 * kLanes), Load(x + 3 * kLanes)));
   }
-  VectorOf<T> chains[kChains];
-  for (auto& chain : chains) chain = Splat(kIdentity);
+  const VectorOf<T> identity = Splat(kIdentity);
+  VectorOf<T> chains[kChains] = {identity, identity, identity, identity};
   ForEachVectorInChains(length, [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
     chains[chain] = op(chains[chain], LoadOr(x + at, lanes, kIdentity));
   });

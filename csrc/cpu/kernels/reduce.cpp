@@ -8,17 +8,25 @@
 namespace ascend_ops::ASCEND_OPS_ISA {
 namespace {
 
-constexpr int kSpan = 32 * kLanes;  // Elements of a row that are combined in registers.
+constexpr int kSpan = 64 * kLanes;  // Elements of a row that are combined in registers.
 
 // The largest power of two below `length`: where a tree over that many items forks.
 int64_t Fork(int64_t length) { return int64_t{1} << (63 - __builtin_clzll(length - 1)); }
 
+// Spans combine as a binary counter carries.
 template <class Op, class T>
-VectorOf<T> ReduceRow(const T* x, int64_t length) {
-  if (length <= kSpan) return CombineSpan<Op>(x, length);
-  const int64_t fork = Fork(length);
-  const VectorOf<T> left = ReduceRow<Op>(x, fork);
-  return Op{}(left, ReduceRow<Op>(x + fork, length - fork));
+ASCEND_OPS_INLINE VectorOf<T> ReduceRow(const T* x, int64_t length) {
+  VectorOf<T> subtrees[64];
+  int depth = 0;
+  for (uint64_t spans = 1;; ++spans, x += kSpan, length -= kSpan) {
+    VectorOf<T> result = CombineSpan<Op>(x, Lesser<int64_t>(kSpan, length));
+    const bool last = length <= kSpan;
+    for (int carries = last ? depth : __builtin_ctzll(spans); carries; --carries) {
+      result = Op{}(subtrees[--depth], result);
+    }
+    if (last) return result;
+    subtrees[depth++] = result;
+  }
 }
 
 // Leaves each column's result in `results`, combined with what is there if `merge`.
@@ -83,8 +91,7 @@ void ReduceParts(const ReduceArgs& args, int64_t parts, const AscendOpsDevice& d
         const int count = Lesser<int64_t>(kLanes, end - begin);
         for (int i = 0; i < count; ++i) {
           const Piece<T> piece = pieces[begin + i];
-          rows[i] = piece.length <= kLanes ? CombineSpan<Op>(piece.data, piece.length)
-                                           : ReduceRow<Op>(piece.data, piece.length);
+          rows[i] = ReduceRow<Op>(piece.data, piece.length);
         }
         Finish(args, begin, FoldEach(rows, Op{}), count);
       }

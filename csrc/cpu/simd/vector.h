@@ -241,6 +241,7 @@ ASCEND_OPS_INLINE void ForEachVector(int64_t count, const Body& body) {
 template <class Body>
 ASCEND_OPS_INLINE void ForEachVectorInChains(int64_t count, const Body& body) {
   int64_t i = 0;
+#pragma GCC unroll 1  // Unrolled loads stride too far for the hardware prefetcher.
   for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
 #pragma GCC unroll 4
     for (int chain = 0; chain < kChains; ++chain) body(i + chain * kLanes, chain, AllLanes{});
