@@ -30,40 +30,48 @@ class Attended(NamedTuple):
 
 def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Attended:
     """FlashAttention-2's forward. It works in place, so call it with grad mode off."""
-    out, sums, maxes = (
-        query.new_empty((*query.shape[:-1], width), dtype=compute_dtype(query.dtype))
-        for width in (value.size(-1), 1, 1)
-    )
     generator = plan.dropout_generator(query.device)
-    for slab in plan.slabs(query):
-        k, v, slab_mask = widen(key[slab.keys]), widen(value[slab.keys]), mask_slab(mask, slab)
-        for rows, blocks in plan.tiles(query.size(-2), key.size(-2)):
-            here = slab.rows(rows)
-            q = widen(query[here]) * plan.scale
-            shape, q = q.shape[:-1], stack(q, k, plan)
-            row_sum = q.new_zeros((*q.shape[:-1], 1))
-            row_max = torch.full_like(row_sum, -math.inf)
 
-            for cols in blocks:
-                scores = unstack(torch.bmm(q, k[:, cols].mT), shape)
-                p = stack(
-                    plan.hide(plan.modify(scores, rows, cols), slab_mask, rows, cols), k, plan
-                )
-                rescale = softmax_flashv2_(p, sum=row_sum, max=row_max)
-                if plan.dropout_p:
-                    p *= plan.dropout_factors(p, generator)
-                if cols is blocks[0]:
-                    acc = torch.bmm(p, v[:, cols])
-                else:
-                    acc.mul_(rescale).baddbmm_(p, v[:, cols])
-                del scores, p  # The next tile reuses this memory while it is still in cache.
+    def attend_rows(
+        q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rows: slice, blocks: list[slice]
+    ) -> list[Tensor]:
+        shape, q = q.shape[:-1], stack(widen(q) * plan.scale, k, plan)
+        row_sum = q.new_zeros((*q.shape[:-1], 1))
+        row_max = torch.full_like(row_sum, -math.inf)
+        for cols in blocks:
+            p = torch.bmm(q, k[:, cols].mT)
+            if mask is not None or plan.modifies or plan.crosses_a_diagonal(rows, cols):
+                p = plan.modify(unstack(p, shape), rows, cols)
+                p = stack(plan.hide(p, mask, rows, cols), k, plan)
+            rescale = softmax_flashv2_(p, sum=row_sum, max=row_max)
+            if plan.dropout_p:
+                p *= plan.dropout_factors(p, generator)
+            if cols is blocks[0]:
+                acc = torch.bmm(p, v[:, cols])
+            else:
+                acc.mul_(rescale).baddbmm_(p, v[:, cols])
+            del p  # The next tile reuses this memory while it is still in cache.
 
-            # The largest weight is exp(0), so only a row that saw no key has a sum below 1.
-            torch.div(unstack(acc, shape), unstack(row_sum.clamp(min=1), shape), out=out[here])
-            sums[here], maxes[here] = unstack(row_sum, shape), unstack(row_max, shape)
-    if mask is not None or plan.max_diagonal is not None or plan.score_mod is not None:
-        out.masked_fill_(sums == 0, 0)  # Such a row is 0 even if a hidden value is NaN.
-    return Attended(out, (maxes + sums.log()).squeeze(-1), sums, maxes)
+        # The largest weight is exp(0), so only a row that saw no key has a sum below 1.
+        acc /= row_sum.clamp(min=1)
+        if mask is not None or plan.may_hide_a_row(rows, k.size(1)):
+            acc.masked_fill_(row_sum == 0, 0)  # Such a row is 0 even if a hidden value is NaN.
+        return [unstack(result, shape) for result in (acc, row_sum, row_max)]
+
+    slabs, tiles = list(plan.slabs(query)), list(plan.tiles(query.size(-2), key.size(-2)))
+    if len(slabs) == len(tiles) == 1:  # Decoding, where each call of torch counts.
+        out, sums, maxes = attend_rows(query, widen(key), widen(value), mask, *tiles[0])
+    else:
+        out, sums, maxes = (
+            query.new_empty((*query.shape[:-1], width), dtype=compute_dtype(query.dtype))
+            for width in (value.size(-1), 1, 1)
+        )
+        for slab in slabs:
+            inputs = widen(key[slab.keys]), widen(value[slab.keys]), mask_slab(mask, slab)
+            for rows, blocks in tiles:
+                here = slab.rows(rows)
+                out[here], sums[here], maxes[here] = attend_rows(query[here], *inputs, rows, blocks)
+    return Attended(out, sums.log().add_(maxes).squeeze(-1), sums, maxes)
 
 
 def attend_traceably(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._attention_tiling import Slab, TileShape, mask_tile, slabs
+from ._torch_private import transform_active
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -45,6 +46,21 @@ class Plan:
             stop = kv_len if self.max_diagonal is None else min(bottom + self.max_diagonal, kv_len)
             blocks = [slice(left, min(left + width, stop)) for left in range(start, stop, width)]
             yield slice(top, bottom), blocks or [slice(0, 0)]
+
+    def crosses_a_diagonal(self, rows: slice, cols: slice) -> bool:
+        """Whether causality or the window hides part of this tile."""
+        low, high = self.min_diagonal, self.max_diagonal
+        return (high is not None and cols.stop - 1 - rows.start > high) or (
+            low is not None and cols.start - (rows.stop - 1) < low
+        )
+
+    def may_hide_a_row(self, rows: slice, kv_len: int) -> bool:
+        """Whether one of these queries may see no key even without a mask."""
+        return (
+            self.score_mod is not None
+            or (self.max_diagonal is not None and rows.start + self.max_diagonal < 0)
+            or (self.min_diagonal is not None and rows.stop + self.min_diagonal > kv_len)
+        )
 
     @property
     def modifies(self) -> bool:
@@ -86,11 +102,17 @@ class Plan:
         # of the time. Only the columns that the diagonal crosses are touched.
         height, width = scores.shape[-2:]
         shift = rows.start - cols.start
+        # vmap has no rule for the in-place forms.
+        tril, triu = (
+            (Tensor.tril, Tensor.triu) if transform_active() else (Tensor.tril_, Tensor.triu_)
+        )
         if self.max_diagonal is not None and (first := self.max_diagonal + shift + 1) < width:
-            edge = scores.tril_(first - 1)[..., max(first, 0) :]
+            scores = tril(scores, first - 1)
+            edge = scores[..., max(first, 0) :]
             edge.add_(_minus_infinity(edge).triu_(min(first, 0)))
         if self.min_diagonal is not None and (last := self.min_diagonal + shift - 1) + height > 0:
-            edge = scores.triu_(last + 1)[..., : last + height]
+            scores = triu(scores, last + 1)
+            edge = scores[..., : last + height]
             edge.add_(_minus_infinity(edge).tril_(last))
         return scores
 
