@@ -1,12 +1,22 @@
 """Faults planted in the real kernels. The host model or the ordinary checks must find each one."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import torch_ascend_ops as ops
 from torch_ascend_ops import _libraries
 
-from . import sim_build, test_softmax, test_softmax_gradients
+from . import (
+    sim_build,
+    sparse_cases,
+    test_argmax,
+    test_pows,
+    test_reduce,
+    test_softmax,
+    test_softmax_gradients,
+)
 
 
 def softmax_tests():
@@ -18,7 +28,26 @@ def softmax_gradient_tests():
     test_softmax_gradients.test_shapes("cpu", torch.float32, "nd", (70, 512))
 
 
-WRONG_VALUE = AssertionError, "expected"
+def axis_tests(module):
+    for shape in [(70, 1000, 1), (1, 300_001, 1), (1, 3000, 100)]:
+        module.test_every_tiling("cpu", shape, torch.float32)
+
+
+argmax_tests, reduce_tests = partial(axis_tests, test_argmax), partial(axis_tests, test_reduce)
+
+
+def pows_tests():
+    test_pows.test_many_tiles("cpu", torch.float32, 3, 20_001)
+    x = torch.randn(1000)
+    torch.testing.assert_close(ops.pows(x, 5), x**5, rtol=2e-5, atol=0)
+
+
+def sparse_tests():
+    sparse_cases.check_shape(20, 40, 1100)
+    sparse_cases.check_shape(1200, 2200, 64)  # More tiles for each core than it has slots.
+
+
+WRONG_VALUE = AssertionError, "(?i)expected|not equal|not close"
 
 
 def violation(rule):
@@ -82,6 +111,76 @@ MUTANTS = {
         "AscendC::CMPMODE::GE, rows",
         softmax_gradient_tests,
         violation("field"),
+    ),
+    "an index counts from the start of its tile": (
+        "argmax/argmax.asc",
+        "static_cast<int32_t>(start), t_.results",
+        "0, t_.results",
+        argmax_tests,
+        WRONG_VALUE,
+    ),
+    "the labels have no room": (
+        "argmax/argmax.asc",
+        "return LabelFloats(tiling) + Greater(",
+        "return Greater(",
+        argmax_tests,
+        violation("overflow"),
+    ),
+    "a core's part of the axis is one short": (
+        "reduce/axis_walk.h",
+        "Lesser(next_ + t_.split_length, t_.length)",
+        "Lesser(next_ + t_.split_length - 1, t_.length)",
+        reduce_tests,
+        WRONG_VALUE,
+    ),
+    "the workspace is half its size": (
+        "reduce/axis_walk.h",
+        "tiling.partial_pitch * 4;",
+        "tiling.partial_pitch * 2;",
+        reduce_tests,
+        violation("global-bounds"),
+    ),
+    "the logarithm is not waited for": (
+        "include/torch_ascend_ops/pows.h",
+        "  AscendC::Ln(y, y, count);\n  VectorBarrier();\n",
+        "  AscendC::Ln(y, y, count);\n",
+        pows_tests,
+        violation("race"),
+    ),
+    "an odd power loses its sign": (
+        "include/torch_ascend_ops/pows.h",
+        "truncated % 2 != 0 && integer",
+        "false",
+        pows_tests,
+        WRONG_VALUE,
+    ),
+    "a vector core does not wait for the cube": (
+        "sparse/vector.h",
+        "    if (step.first) AscendC::CrossCoreWaitFlag(SlotFilled(tile.slot));\n",
+        "",
+        sparse_tests,
+        violation("(race|flag|uninitialised)"),
+    ),
+    "a slot is never handed back": (
+        "sparse/vector.h",
+        "if (step.last) AscendC::CrossCoreSetFlag",
+        "if (false) AscendC::CrossCoreSetFlag",
+        sparse_tests,
+        violation("deadlock"),
+    ),
+    "the cube refills a slot that is being read": (
+        "sparse/cube.h",
+        "      AscendC::CrossCoreWaitFlag(SlotRead(tile.slot));\n",
+        "",
+        sparse_tests,
+        violation("race"),
+    ),
+    "small products are chained without a barrier": (
+        "sparse/cube.h",
+        "AscendC::PipeBarrier<PIPE_M>();",
+        "",
+        sparse_tests,
+        violation("race"),
     ),
 }
 
