@@ -13,7 +13,7 @@ namespace ascend_ops {
 
 // The results of tiles wait on a stack, whose top rows are merged whenever this many are of equal
 // weight. Sums thereby form a binary tree, however many tiles there are.
-constexpr uint32_t kMergeFanIn = 4;
+constexpr uint32_t kMergeFanIn = 8;
 
 struct AxisTiling {
   int64_t outer, length, inner, outer_pitch, length_pitch;
