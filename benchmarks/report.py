@@ -43,7 +43,7 @@ def timed_table(rows: Sequence[Timing]) -> str:
         ]
         for row in rows
     ]
-    return _table(header, cells, text_columns=2)
+    return table(header, cells, text_columns=2)
 
 
 def modelled_table(rows: Sequence[Modelled]) -> str:
@@ -58,7 +58,7 @@ def modelled_table(rows: Sequence[Modelled]) -> str:
         ]
         for row in rows
     ]
-    return _table(header, cells, text_columns=1)
+    return table(header, cells, text_columns=1)
 
 
 def draw_chart(rows: Sequence[Timing], title: str, path: Path) -> None:
@@ -88,7 +88,7 @@ def _missed(row: Timing) -> bool:
     return row.target is not None and row.ratio < row.target
 
 
-def _table(header: list[str], cells: list[list[str]], text_columns: int) -> str:
+def table(header: list[str], cells: list[list[str]], text_columns: int) -> str:
     widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
     rule = ["-" * (w - 1) + ("-" if i < text_columns else ":") for i, w in enumerate(widths)]
 

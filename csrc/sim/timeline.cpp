@@ -9,7 +9,8 @@ namespace ascend_ops::sim {
 namespace {
 
 // HBM behind L2, each serving the transfers of all cores in the order that they start. L2 starts
-// empty and evicts its oldest line. A line costs HBM time when it enters, read or written.
+// empty and evicts its oldest line. A line costs HBM time when it enters, read or written. A read
+// that starts inside a sector pays for all its lines again, which fits the vendor's ragged copies.
 class MemorySystem {
  public:
   explicit MemorySystem(const Grid& grid)
@@ -26,13 +27,14 @@ class MemorySystem {
     for (int64_t burst = 0; burst < transfer.bursts.count; ++burst) {
       const int64_t begin = transfer.address + burst * transfer.bursts.pitch;
       const int64_t end = begin + transfer.bursts.bytes;
+      const bool ragged = !transfer.write && begin % kSectorBytes != 0;
       for (int64_t line = begin / kL2LineBytes; line * kL2LineBytes < end; ++line) {
         const int64_t bytes = RoundUp(std::min(end, (line + 1) * kL2LineBytes), kSectorBytes) -
                               std::max(begin / kSectorBytes * kSectorBytes, line * kL2LineBytes);
         const bool miss = transfer.bypass_l2 || Enters(line);
         moved += bytes;
         moved_on_miss += miss * bytes;
-        misses += miss;
+        misses += miss || ragged;
       }
     }
     const double on_core = transfer.write ? moved / kL2WriteBytesPerCore
