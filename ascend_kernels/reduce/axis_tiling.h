@@ -103,7 +103,7 @@ inline void ShapeTile(AxisTiling& t, int64_t elements, int64_t cores) {
     const int64_t unit = t.length > 4 * kRepeatFloats ? kRepeatFloats : kBlockBytes / element_bytes;
     t.result_pitch = t.tile_inner = t.inner;
     FitTile(t, elements, t.inner, unit, cores);
-    t.tile = {t.tile_outer * t.tile_inner, t.tile_length, t.tile_length, Layout::kNd};
+    t.tile = {t.tile_outer * t.tile_inner, t.tile_length, t.tile_length, TileLayout::kNd};
     t.results = RoundUp(t.tile.rows, kBlockFloats);
     return;
   }
@@ -117,12 +117,12 @@ inline void ShapeTile(AxisTiling& t, int64_t elements, int64_t cores) {
   }
   FitTile(t, elements, t.result_pitch, 1, cores);
   t.results = RoundUp(t.tile_outer * t.result_pitch, kBlockFloats);
-  t.tile = {t.tile_length, t.results, t.results, Layout::kNd};
+  t.tile = {t.tile_length, t.results, t.results, TileLayout::kNd};
 }
 
 inline void PlaceBuffers(AxisTiling& t, const AxisOperation& op, uint32_t in_bytes,
                          uint32_t tile_elements, uint32_t stack_rows) {
-  const uint32_t reducer = op.scratch(t, {stack_rows, t.results, t.results, Layout::kNd});
+  const uint32_t reducer = op.scratch(t, {stack_rows, t.results, t.results, TileLayout::kNd});
   t.offsets = ElementBytes(t.dtype) == 2 ? tile_elements : 0;
   t.gathered = t.offsets + (t.gathers ? tile_elements : 0);
   t.stack = t.gathered + (t.gathers ? tile_elements : 0);
@@ -173,7 +173,7 @@ inline AxisTiling PlanMerge(const AxisTiling& first, const AxisOperation& op) {
   t.split_length = t.tile_length = first.splits;
   t.result_pitch = t.results = RoundUp(Lesser<int64_t>(t.inner, kRepeatFloats), kBlockFloats);
   t.tile_inner = Lesser<int64_t>(t.inner, t.results);
-  t.tile = {t.tile_length, t.results, t.results, Layout::kNd};
+  t.tile = {t.tile_length, t.results, t.results, TileLayout::kNd};
   t.partial_pitch = first.partial_pitch;
   const uint32_t plane = RoundUp(t.tile_length * t.results, kRepeatFloats);
   detail::PlaceBuffers(t, op, op.planes * plane * 4, 0, t.tile_length);

@@ -137,8 +137,9 @@ class AxisWalk {
       prepared_ = true;
     }
     const TileShape shape =
-        t_.by_rows ? TileShape{step.outers * step.inners, t_.tile.cols, step.length, Layout::kNd}
-                   : TileShape{step.length, t_.tile.cols, t_.tile.cols, Layout::kNd};
+        t_.by_rows
+            ? TileShape{step.outers * step.inners, t_.tile.cols, step.length, TileLayout::kNd}
+            : TileShape{step.length, t_.tile.cols, t_.tile.cols, TileLayout::kNd};
     reducer_.Reduce(stack[height_++ * t_.results], t_.stack_plane,
                     Arrange(in, scratch, shape.rows * shape.cols), shape, step.start, work);
     for (int64_t n = step.number; n % kMergeFanIn == 0 && !step.stores; n /= kMergeFanIn) {

@@ -34,7 +34,8 @@ SoftmaxGrid MakeSoftmaxGrid(const SoftmaxShape& shape, const AscendOpsDevice& de
   const int64_t element_bytes = ElementBytes(shape.dtype), ub = UsableUbBytes(device);
   const auto tile = [&](int64_t rows, int64_t cols) {
     const uint32_t width = static_cast<uint32_t>(cols);
-    return TileShape{static_cast<uint32_t>(rows), width, width, nz ? Layout::kNz : Layout::kNd};
+    return TileShape{static_cast<uint32_t>(rows), width, width,
+                     nz ? TileLayout::kNz : TileLayout::kNd};
   };
   const auto fits = [&](int64_t rows, int64_t cols) {
     return UbBytes(buffers(tile(rows, cols))) <= ub;

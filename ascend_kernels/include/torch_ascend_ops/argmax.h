@@ -1,6 +1,6 @@
 // The largest element of each row or column of a tile in UB and its index, for fused kernels:
 //
-//   constexpr TileShape kTile{rows, cols, valid_cols, Layout::kNd};
+//   constexpr TileShape kTile{rows, cols, valid_cols, TileLayout::kNd};
 //   pipe.InitBuffer(scratch, ArgmaxScratchFloats(kTile) * sizeof(float));
 //   ArgmaxRows(max, index, x, scratch.Get<float>(), kTile);
 //

@@ -1,6 +1,6 @@
 // Sum, mean, maximum and minimum of a tile in UB, for use inside fused kernels:
 //
-//   ReduceRows<Binary::kAdd>(sums, x, scratch, {rows, cols, valid_cols, Layout::kNd});
+//   ReduceRows<Binary::kAdd>(sums, x, scratch, {rows, cols, valid_cols, TileLayout::kNd});
 //   DivideBy(sums, valid_cols, scratch, rows);
 //   ReduceColumns<Binary::kMin>(lowest, x, scratch, rows, cols);
 //

@@ -8,20 +8,20 @@
 
 namespace ascend_ops {
 
-enum class Layout : uint32_t { kNd, kNz };
+enum class TileLayout : uint32_t { kNd, kNz };
 
 // ND is [rows, cols] with rows of a multiple of 32 bytes. NZ is [cols / 16, rows, 16].
 struct TileShape {
   uint32_t rows;
   uint32_t cols;
   uint32_t valid_cols;  // Later columns are padding and may hold anything.
-  Layout layout;
+  TileLayout layout;
 };
 
 // The floats of scratch that ReduceRows and ApplyToRows need.
 __host__ __aicore__ inline constexpr uint32_t RowScratchFloats(const TileShape& tile) {
   const uint32_t rows = RoundUp(tile.rows, kBlockFloats);
-  if (tile.layout == Layout::kNz) {
+  if (tile.layout == TileLayout::kNz) {
     return Greater(tile.rows * DivideUp(tile.cols / kFractalCols, 2), rows) * kFractalCols;
   }
   return (tile.rows * DivideUp(tile.cols, kRepeatFloats) + rows) * kBlockFloats;
@@ -172,7 +172,7 @@ __aicore__ inline void ReduceRows(const LocalTensor<float>& dst, const LocalTens
     constexpr float kExtreme = kOp == Binary::kMax ? -kInfinity : kInfinity;
     AscendC::Duplicate(dst, kOp == Binary::kAdd ? 0.0f : kExtreme, tile.rows);
     VectorBarrier();
-  } else if (tile.layout == Layout::kNd) {
+  } else if (tile.layout == TileLayout::kNd) {
     detail::ReduceNd<kOp>(dst, src, scratch, tile);
   } else {
     detail::ReduceNz<kOp>(dst, src, scratch, tile);
@@ -184,7 +184,7 @@ template <Binary kOp>
 __aicore__ inline void ApplyToRows(const LocalTensor<float>& dst, const LocalTensor<float>& src,
                                    const LocalTensor<float>& values,
                                    const LocalTensor<float>& scratch, const TileShape& tile) {
-  if (tile.layout == Layout::kNd) {
+  if (tile.layout == TileLayout::kNd) {
     SpreadOverBlocks(scratch, values, tile.rows);
     const uint32_t used = RoundUp(tile.rows, kBlockFloats) * kBlockFloats;
     detail::ApplyToNd<kOp>(dst, src, scratch, scratch[used], tile);
@@ -198,7 +198,7 @@ __aicore__ inline void ApplyToRows(const LocalTensor<float>& dst, const LocalTen
 }
 
 __aicore__ inline void ZeroPadding(const LocalTensor<float>& data, const TileShape& tile) {
-  if (tile.layout == Layout::kNd) {
+  if (tile.layout == TileLayout::kNd) {
     FillColumns<float>({data, tile.cols}, tile.rows, tile.valid_cols, tile.cols, 0.0f);
     return;
   }

@@ -117,11 +117,11 @@ struct RowSearch {
 
 __host__ __aicore__ inline constexpr TileShape BlocksOf(const TileShape& tile) {
   return {tile.rows, DivideUp(tile.cols, kRepeatFloats) * kBlockFloats,
-          DivideUp(tile.valid_cols, kBlockFloats), Layout::kNd};
+          DivideUp(tile.valid_cols, kBlockFloats), TileLayout::kNd};
 }
 
 __host__ __aicore__ inline constexpr TileShape BlockPerRow(const TileShape& tile) {
-  return {tile.rows, kBlockFloats, kBlockFloats, Layout::kNd};
+  return {tile.rows, kBlockFloats, kBlockFloats, TileLayout::kNd};
 }
 
 __host__ __aicore__ inline constexpr RowSearch PlanRowSearch(const TileShape& tile, bool integers) {

@@ -1,6 +1,6 @@
 // FlashAttention-2's online softmax step on a tile in UB, for use inside fused kernels:
 //
-//   constexpr SoftmaxTiling kTiling = MakeSoftmaxTiling({rows, cols, cols, Layout::kNd}, 2);
+//   constexpr SoftmaxTiling kTiling = MakeSoftmaxTiling({rows, cols, cols, TileLayout::kNd}, 2);
 //   pipe.InitBuffer(scratch, SoftmaxScratchBytes(kTiling));
 //   SoftmaxFlashV2(y, x, {sum, max, exp_max, tile_max}, scratch.Get<float>(), kTiling);
 #pragma once
