@@ -10,6 +10,7 @@ from torch import Tensor
 from ._checks import FLOATS, check_device, check_dtype, compute_dtype
 from ._layout import overlap, overlaps_itself
 from ._softmax_reference import NZ_WIDTH
+from ._torch_private import check_value
 
 # CANN repeats each statistic over 32 bytes. float64 mirrors float32, so that it can check it.
 _REPEATS = {torch.float32: 8, torch.float64: 8, torch.float16: 16, torch.bfloat16: 16}
@@ -29,7 +30,7 @@ def check_tile(op: str, x: Tensor, layout: str, valid_cols: int | None) -> None:
     if valid_cols is not None:
         cols = x.shape[-1] if layout == "nd" else x.shape[-3] * NZ_WIDTH
         for holds in (valid_cols >= 0, valid_cols <= cols):
-            torch._check_value(
+            check_value(
                 holds, lambda: f"{op}: valid_cols must be from 0 to K = {cols}, got {valid_cols}"
             )
 

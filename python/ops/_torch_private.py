@@ -16,6 +16,7 @@ _C: Any = torch._C
 any_requires_grad = _C._any_requires_grad
 below_autograd = _C._AutoDispatchBelowAutograd
 below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
+check_value = torch._check_value  # Raises ValueError, and takes symbolic conditions.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype), undispatched.
 no_autocast = _C._DisableAutocast
 transform_active = _C._are_functorch_transforms_active

@@ -104,7 +104,8 @@ void PowsOf(const PowsArgs& args, float exponent, const AscendOpsDevice& device)
   if (exponent == -0.5f) return cheap([](Floats x) { return 1 / Sqrt(x); });
   if (!(__builtin_fabsf(exponent) <= kMaxVectorExponent)) return costly(LibraryPower{exponent});
   const int whole = static_cast<int>(exponent);
-  whole == exponent&& whole > 0 ? cheap(WholePower{whole}) : costly(GeneralPower(exponent));
+  if (whole > 0 && whole == exponent) return cheap(WholePower{whole});
+  costly(GeneralPower(exponent));
 }
 
 }  // namespace
