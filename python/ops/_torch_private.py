@@ -13,7 +13,6 @@ from torch.autograd import forward_ad
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
 
-any_requires_grad = _C._any_requires_grad
 below_autograd = _C._AutoDispatchBelowAutograd
 below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
 check_value = torch._check_value  # Raises ValueError, and takes symbolic conditions.
@@ -22,6 +21,14 @@ no_autocast = _C._DisableAutocast
 transform_active = _C._are_functorch_transforms_active
 forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad = forward_ad._set_fwd_grad_enabled
+
+
+def _any_requires_grad(*args: Any) -> bool:
+    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+
+
+# torch 2.7 lacks the native one, which saves a microsecond a call.
+any_requires_grad = getattr(_C, "_any_requires_grad", _any_requires_grad)
 
 # Under torch.func, register_autograd gives zero tangents and an ordinary Function raises.
 try:
