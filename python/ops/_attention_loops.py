@@ -6,6 +6,8 @@ the query heads that share a key head are stacked, so that keys are never repeat
 is float32 or wider, and the caller has turned autocast off.
 """
 
+from __future__ import annotations  # torch 2.7 cannot trace `Tensor | None`.
+
 import math
 from typing import NamedTuple
 

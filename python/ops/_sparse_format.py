@@ -52,7 +52,8 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
     """`weight` is int8 `[n, k]` and passes `check_two_of_four`."""
     n, k = weight.shape
     packed_shape, index_shape = stored_shapes(n, k)
-    padded = F.pad(weight, (0, -k % BLOCK_COLS, 0, -n % BLOCK_ROWS))
+    padded = weight.new_zeros(packed_shape[1] * BLOCK_ROWS, packed_shape[0] * BLOCK_COLS)
+    padded[:n, :k] = weight
     blocks = padded.reshape(padded.shape[0], packed_shape[0], BLOCK_COLS).transpose(0, 1)
     values = _members(blocks)
     a, b, c, d = ((value != 0).to(torch.int8) for value in values)
