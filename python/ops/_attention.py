@@ -142,10 +142,10 @@ def _read_mask(mask: Tensor | None, query: Tensor, kv_len: int) -> tuple[Tensor 
             return None, kv_len - q_len if mask.variant == CausalVariant.LOWER_RIGHT else 0
     check_beside(_OP, "attn_mask", mask, query, (torch.bool, *FLOATS))
     scores = (*query.shape[:-1], kv_len)
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(size != 1 and size != full for size, full in pairs):
+    missing = len(scores) - mask.dim()
+    if missing < 0 or any(n != 1 and n != scores[missing + i] for i, n in enumerate(mask.shape)):
         raise ValueError(
             f"{_OP}: attn_mask must broadcast to the scores' shape {list(scores)}, "
             f"got {list(mask.shape)}"
         )
-    return mask[(None,) * (len(scores) - mask.dim())], None
+    return mask[(None,) * missing], None

@@ -30,7 +30,8 @@ def attend_with_gradients(
 ) -> tuple[Tensor, Tensor]:
     """out and lse, whose backward recomputes the tiles."""
     if is_traced():
-        return attend_traceably(plan, query, key, value, mask)[:2]
+        result = attend_traceably(plan, query, key, value, mask)
+        return result.out, result.lse  # torch 2.7 cannot trace a slice of a named tuple.
     if not torch.is_grad_enabled():
         return attend(plan, query, key, value, mask)[:2]
 

@@ -62,7 +62,7 @@ def slabs(leading: torch.Size, groups: int, most_heads: int) -> Iterator[Slab]:
     ]
     first = 0
     for queries in itertools.product(*cuts):
-        count = math.prod(cut.stop - cut.start for cut in queries) // groups
+        count = math.prod([cut.stop - cut.start for cut in queries]) // groups
         yield Slab(queries, slice(first, first + count))
         first += count
 
