@@ -43,6 +43,15 @@ def test_accuracy_over_all_normal_numbers(backend, device, exponent):
     assert_rounded_from(pows(x.to(device), exponent), exact(x, exponent), error)
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("exponent", [16.5, 17, -20.5, 125, -1000.25, 1e6, 1e9, 2**31, -(2**32)])
+def test_accuracy_of_large_exponents(backend, exponent):
+    near_one = 1 + torch.arange(-20, 20) * 2**-24
+    x = torch.cat([(torch.linspace(-110, 110, 30001).double() / exponent).exp().float(), near_one])
+    x[::7] *= -1
+    assert_rounded_from(pows(x, exponent), exact(x, exponent), 3e-7)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name)
 @pytest.mark.parametrize("exponent", [3, -2, -0.5, 1.7, 5])
 def test_16_bit_results_are_rounded_once(backend, device, dtype, exponent):

@@ -62,6 +62,21 @@ ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
 }
 #endif
 
+struct Decomposed {
+  Floats exponent;
+  Floats mantissa;  // From the root of 1/2 to that of 2.
+};
+
+// For finite x > 0, which is mantissa * 2^exponent.
+ASCEND_OPS_INLINE Decomposed Decompose(Floats x) {
+  constexpr uint32_t kRootOfHalf = 0x3f3504f3;
+  const Ints subnormal = x < 0x1p-126f;
+  const Uints bits = (Uints)(subnormal ? x * 0x1p23f : x) - kRootOfHalf;
+  return {(Floats)(((Ints)bits >> 23) + (Ints)Splat(kRounder)) -
+              (subnormal ? Splat(kRounder + 23) : Splat(kRounder)),
+          (Floats)((bits & 0x7fffff) + kRootOfHalf)};
+}
+
 struct Logarithm {
   Floats whole;
   Floats fraction;  // From -1/2 to 1/2, good to 1e-7.
@@ -69,12 +84,8 @@ struct Logarithm {
 
 // log2 x for finite x > 0, in two parts because one float would lose 7 bits of the fraction.
 ASCEND_OPS_INLINE Logarithm Log2(Floats x) {
-  constexpr uint32_t kRootOfHalf = 0x3f3504f3;
-  const Ints subnormal = x < 0x1p-126f;
-  const Uints bits = (Uints)(subnormal ? x * 0x1p23f : x) - kRootOfHalf;
-  const Floats whole = (Floats)(((Ints)bits >> 23) + (Ints)Splat(kRounder)) -
-                       (subnormal ? Splat(kRounder + 23) : Splat(kRounder));
-  const Floats r = (Floats)((bits & 0x7fffff) + kRootOfHalf) - 1;
+  const auto [whole, mantissa] = Decompose(x);
+  const Floats r = mantissa - 1;
   // The minimax polynomial for log2(1 + r), with an error of 1.8e-8.
   return {whole,
           r * Polynomial(r, 1.4426949f, -0.721347153f, 0.48092252f, -0.360721201f, 0.287656635f,
