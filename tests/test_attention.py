@@ -261,3 +261,18 @@ def test_memory_is_linear_and_the_host_never_waits():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         flash_attention(**dict(zip(("query", "key", "value"), qkv(), strict=True)) | change)
+
+
+@pytest.mark.usefixtures("small_tiles")
+def test_score_mod_may_keep_its_scores(device):
+    q, k, v = qkv(device=device)
+    kept = []
+
+    def keep(scores, q_pos, kv_pos):
+        kept.append((scores, q_pos, kv_pos))
+        return scores
+
+    flash_attention(q, k, v, scale=1.0, score_mod=keep)
+    assert len(kept) > 1
+    for scores, q_pos, kv_pos in kept:
+        torch.testing.assert_close(scores, (q @ k.mT)[..., q_pos, kv_pos])

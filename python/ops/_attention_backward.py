@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._attention_loops import Attended, stack, unstack, widen
+from ._attention_loops import Attended, bmm_into, stack, tile_memory, unstack, widen
 from ._attention_plan import Plan
 from ._attention_tiling import mask_slab, mask_tile
 from ._softmax import softmax_flashv2_
@@ -49,6 +49,7 @@ def attend_backward(
         max=torch.empty_like(forward.max),
     )
     generator = plan.dropout_generator(query.device)
+    p_memory, d_p_memory = tile_memory(plan, query, key), tile_memory(plan, query, key)
     inverse_sum = forward.sum.reciprocal().masked_fill_(forward.sum == 0, 0)
     for slab in plan.slabs(query):
         k, v, slab_mask = widen(key[slab.keys]), widen(value[slab.keys]), mask_slab(mask, slab)
@@ -66,13 +67,14 @@ def attend_backward(
             base, d_acc = (stack(t * inverse_sum[here], k, plan) for t in (base, grad_out[here]))
 
             for cols in blocks:
-                raw = unstack(torch.bmm(q, k[:, cols].mT), shape).requires_grad_(plan.modifies)
+                raw = unstack(bmm_into(p_memory, q, k[:, cols].mT), shape)
+                raw = raw.detach().requires_grad_(plan.modifies)
                 with torch.enable_grad():
                     modified = plan.modify(raw, rows, cols)
                 p = stack(plan.hide(modified.detach(), slab_mask, rows, cols), k, plan)
                 softmax_flashv2_(p, sum=row_sum, max=row_max)  # The max is final: no rescaling.
 
-                kept, d_p = p, torch.bmm(d_acc, v[:, cols].mT)
+                kept, d_p = p, bmm_into(d_p_memory, d_acc, v[:, cols].mT)
                 if plan.dropout_p:
                     factors = plan.dropout_factors(p, generator)
                     d_p *= factors
@@ -88,7 +90,6 @@ def attend_backward(
                 d_scores = stack(d_scores, k, plan)
                 d_q.baddbmm_(d_scores, finite_k[:, cols], alpha=plan.scale)
                 d_k[:, cols].add_(torch.bmm(d_scores.mT, q))
-                del raw, modified, p, kept, d_p, d_scores
 
             for whole, part in ((grads.query, d_q), (grads.sum, row_sum), (grads.max, row_max)):
                 whole[here] = unstack(part, shape)

@@ -32,7 +32,7 @@ class Attended(NamedTuple):
 
 def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Attended:
     """FlashAttention-2's forward. It works in place, so call it with grad mode off."""
-    generator = plan.dropout_generator(query.device)
+    generator, memory = plan.dropout_generator(query.device), tile_memory(plan, query, key)
 
     def attend_rows(
         q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rows: slice, blocks: list[slice]
@@ -41,7 +41,7 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
         row_sum = q.new_zeros((*q.shape[:-1], 1))
         row_max = torch.full_like(row_sum, -math.inf)
         for cols in blocks:
-            p = torch.bmm(q, k[:, cols].mT)
+            p = bmm_into(memory, q, k[:, cols].mT)
             if mask is not None or plan.modifies or plan.crosses_a_diagonal(rows, cols):
                 p = plan.modify(unstack(p, shape), rows, cols)
                 p = stack(plan.hide(p, mask, rows, cols), k, plan)
@@ -52,7 +52,6 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
                 acc = torch.bmm(p, v[:, cols])
             else:
                 acc.mul_(rescale).baddbmm_(p, v[:, cols])
-            del p  # The next tile reuses this memory while it is still in cache.
 
         # The largest weight is exp(0), so only a row that saw no key has a sum below 1.
         acc /= row_sum.clamp(min=1)
@@ -116,6 +115,20 @@ def attend_traceably(
         unstack(_join(list(parts), 0), query.shape[:-1]) for parts in zip(*by_slab, strict=True)
     )
     return Attended(*normalize(acc, sums, maxes), sums, maxes)
+
+
+def tile_memory(plan: Plan, query: Tensor, key: Tensor) -> Tensor:
+    """Room for the largest tile. Reused, it stays mapped and in cache."""
+    heads, rows, cols = plan.tile
+    size = (
+        min(heads, key.size(0) * plan.groups) * min(rows, query.size(-2)) * min(cols, key.size(1))
+    )
+    return query.new_empty(size, dtype=compute_dtype(query.dtype))
+
+
+def bmm_into(memory: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    count, rows, cols = a.size(0), a.size(1), b.size(2)
+    return torch.bmm(a, b, out=memory.as_strided((count, rows, cols), (rows * cols, cols, 1)))
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -75,8 +75,8 @@ class Plan:
         first, last = rows.start + self.q_offset, rows.stop + self.q_offset
         q_pos = torch.arange(first, last, device=scores.device).unsqueeze(1)
         kv_pos = torch.arange(cols.start, cols.stop, device=scores.device).unsqueeze(0)
-        # Autograd forbids a score_mod that works in place to write to a leaf.
-        modified = self.score_mod(scores.clone() if scores.requires_grad else scores, q_pos, kv_pos)
+        # A copy, which score_mod may write to or keep: the next tile reuses this memory.
+        modified = self.score_mod(scores.clone(), q_pos, kv_pos)
         if not isinstance(modified, Tensor) or not modified.is_floating_point():
             got = modified.dtype if isinstance(modified, Tensor) else type(modified).__name__
             raise TypeError(f"flash_attention: score_mod must return a float tensor, got {got}")

@@ -36,7 +36,7 @@ def tile_shape(query: Tensor, kv_len: int, groups: int, causal: bool, split: boo
     if query.is_cpu:
         # Scores should stay in cache between the matmuls. Tall tiles multiply faster, but waste
         # more work along the diagonal.
-        budget, rows = torch.get_num_threads() << 19, max(64, (256 if causal else 1024) // groups)
+        budget, rows = torch.get_num_threads() << 20, max(64, (256 if causal else 2048) // groups)
     else:
         budget, rows = 1 << 25, 1024  # Each launch needs enough work to pay for itself.
     rows, cols = min(rows, q_len), max(min(kv_len, 512), 1)
