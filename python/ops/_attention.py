@@ -142,7 +142,7 @@ def _read_mask(mask: Tensor | None, query: Tensor, kv_len: int) -> tuple[Tensor 
             return None, kv_len - q_len if mask.variant == CausalVariant.LOWER_RIGHT else 0
     check_beside(_OP, "attn_mask", mask, query, (torch.bool, *FLOATS))
     scores = (*query.shape[:-1], kv_len)
-    missing = len(scores) - mask.dim()
+    missing = len(scores) - mask.dim()  # torch 2.7 cannot trace a zip of unequal lengths.
     if missing < 0 or any(n != 1 and n != scores[missing + i] for i, n in enumerate(mask.shape)):
         raise ValueError(
             f"{_OP}: attn_mask must broadcast to the scores' shape {list(scores)}, "

@@ -62,6 +62,7 @@ def slabs(leading: torch.Size, groups: int, most_heads: int) -> Iterator[Slab]:
     ]
     first = 0
     for queries in itertools.product(*cuts):
+        # A list, because torch 2.7 cannot trace math.prod of a generator.
         count = math.prod([cut.stop - cut.start for cut in queries]) // groups
         yield Slab(queries, slice(first, first + count))
         first += count

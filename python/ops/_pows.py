@@ -27,6 +27,7 @@ def pows(x: Tensor, exponent: float | Tensor) -> Tensor:
     """
     if isinstance(exponent, Tensor):
         return torch.ops.ascend.pows.Tensor(x, exponent)
+    # A tuple, because torch 2.7 cannot trace `int | float`.
     if not isinstance(exponent, (int, float)) and isinstance(exponent, numbers.Real):
         exponent = float(exponent)  # The dispatcher does not take NumPy's scalars.
     return torch.ops.ascend.pows.default(x, exponent)

@@ -53,7 +53,7 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
     n, k = weight.shape
     packed_shape, index_shape = stored_shapes(n, k)
     padded = weight.new_zeros(packed_shape[1] * BLOCK_ROWS, packed_shape[0] * BLOCK_COLS)
-    padded[:n, :k] = weight
+    padded[:n, :k] = weight  # In torch 2.7, F.pad refuses an empty weight.
     blocks = padded.reshape(padded.shape[0], packed_shape[0], BLOCK_COLS).transpose(0, 1)
     values = _members(blocks)
     a, b, c, d = ((value != 0).to(torch.int8) for value in values)

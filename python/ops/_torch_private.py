@@ -27,7 +27,7 @@ def _any_requires_grad(*args: Any) -> bool:
     return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
-# torch 2.7 lacks the native one, which saves a microsecond a call.
+# torch 2.7 lacks the native one, which is quicker.
 any_requires_grad = getattr(_C, "_any_requires_grad", _any_requires_grad)
 
 # Under torch.func, register_autograd gives zero tangents and an ordinary Function raises.
