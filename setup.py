@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from setuptools import Distribution, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
@@ -14,6 +14,7 @@ from setuptools.errors import CompileError
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from csrc import build as native
+from csrc.build_npu import npu_library
 
 
 def plan() -> tuple[list[native.Library], dict[str, str]]:
@@ -26,7 +27,7 @@ def plan() -> tuple[list[native.Library], dict[str, str]]:
             "no C++ compiler was found at install time; install g++ or set CXX, then reinstall"
         )
     if cann := os.environ.get("ASCEND_HOME_PATH"):
-        libraries.append(native.npu_library(Path(cann)))
+        libraries.append(npu_library(Path(cann)))
     else:
         missing["npu"] = (
             "ASCEND_HOME_PATH was not set at install time; source CANN's set_env.sh, then reinstall"
@@ -71,6 +72,7 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
+    packages=["torch_ascend_ops", *(f"torch_ascend_ops.{p}" for p in find_packages("python/ops"))],
     distclass=PlatformDistribution,
     cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel},
 )

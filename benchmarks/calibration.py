@@ -13,10 +13,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tests import sim_build
+from tests.support import sim_build
 from torch_ascend_ops import sim
-from torch_ascend_ops._libraries import Library
-from torch_ascend_ops._native import _DEVICE
+from torch_ascend_ops._runtime.libraries import Library
 
 from .report import table
 
@@ -52,7 +51,7 @@ def _modelled(
     layout = "P" * len(tensors) + "q" * len(numbers)
     args = struct.pack(layout, *(tensor.data_ptr() for tensor in tensors), *numbers)
     with sim.record(cube_cores=24) as launches, sim._launching(library, tensors) as chip:
-        if getattr(library, f"ascend_ops_{entry}")(args, _DEVICE.pack(0, 0, *chip, 0)):
+        if getattr(library, f"ascend_ops_{entry}")(args, library.device(chip)):
             raise RuntimeError(library.text("ascend_ops_last_error"))
     (launch,) = launches
     cycles = {"all": launch.cycles, **launch.pipe_cycles}

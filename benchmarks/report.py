@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import torch_ascend_ops
-from torch_ascend_ops import _libraries
+from torch_ascend_ops._runtime import libraries
 
 from .harness import Modelled, Timing
 
@@ -24,7 +24,7 @@ def conditions(device: str) -> dict[str, str | int]:
         return {"device": torch.get_device_module(device).get_device_name(device), **versions}
     backend = torch_ascend_ops.backend_for(torch.empty(0))
     if backend == "cpu":
-        backend += f" ({_libraries.loaded['cpu'].text('ascend_ops_cpu_isa')})"
+        backend += f" ({libraries.loaded['cpu'].text('ascend_ops_cpu_isa')})"
     threads = torch.get_num_threads()
     return {"device": _processor(), "backend": backend, "threads": threads, **versions}
 

@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import interface
+
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
 KERNELS = ROOT / "ascend_kernels"
@@ -23,7 +25,6 @@ KERNELS = ROOT / "ascend_kernels"
 HOST_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall")
 KERNEL_INCLUDES = (f"-I{CSRC}", f"-I{KERNELS}", f"-I{KERNELS / 'include'}")
 SIM_FLAGS = (*HOST_FLAGS, "-O2", "-pthread", *KERNEL_INCLUDES, f"-I{CSRC / 'sim' / 'include'}")
-NPU_ARCH = "dav-2201"  # Atlas A2 and A3.
 
 _AVX2 = ("-DASCEND_OPS_AVX2", "-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-DASCEND_OPS_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
@@ -77,33 +78,27 @@ def host_compiler() -> tuple[str, ...] | None:
 
 def cpu_library(compiler: tuple[str, ...], machine: str = platform.machine()) -> Library:
     flags = (*HOST_FLAGS, "-O3", "-fno-math-errno", f"-I{CSRC}")
-    units = [Unit(path, flags) for path in (CSRC / "api/error.cpp", *_find(CSRC / "cpu", "*.cpp"))]
+    units = [Unit(path, flags) for path in (*api_sources(), *_find(CSRC / "cpu", "*.cpp"))]
     for name, extra in {"portable": (), **INSTRUCTION_SETS.get(machine, {})}.items():
         isa_flags = (*flags, *extra, f"-DASCEND_OPS_ISA={name}")
-        kernels = _find(CSRC / "cpu/kernels", "sparse*.cpp" if name in INT8_SETS else "*.cpp")
+        kernels = _find(CSRC / "cpu/kernels", "sparse/*.cpp" if name in INT8_SETS else "*/*.cpp")
         units += [Unit(path, isa_flags, name) for path in kernels]
     return Library("cpu", compiler, tuple(units), ("-pthread",))
 
 
 def sim_library(compiler: tuple[str, ...]) -> Library:
-    sources = (CSRC / "api/error.cpp", *_find(CSRC / "sim", "**/*.cpp"), *kernel_sources())
+    sources = (*api_sources(), *_find(CSRC / "sim", "**/*.cpp"), *kernel_sources())
     units = tuple(Unit(path, (*SIM_FLAGS, "-x", "c++")) for path in sources)
     return Library("sim", compiler, units, ("-pthread",))
 
 
-def npu_library(cann: Path) -> Library:
-    """The kernels for the CANN toolkit installed at `cann`."""
-    folders = ("bin", f"{platform.machine()}-linux/ccec_compiler/bin", "compiler/ccec_compiler/bin")
-    bisheng = shutil.which("bisheng", path=os.pathsep.join(str(cann / f) for f in folders))
-    if bisheng is None:
-        raise BuildError(
-            f"ASCEND_HOME_PATH is {cann}, which holds no bisheng compiler. Install the CANN "
-            "toolkit (8.5 or newer), or unset ASCEND_HOME_PATH to build without the npu backend."
-        )
-    arch = f"--npu-arch={NPU_ARCH}"
-    flags = ("-x", "asc", arch, "-std=c++17", "-O2", "-fPIC", *KERNEL_INCLUDES)
-    units = tuple(Unit(path, flags) for path in (CSRC / "api/error.cpp", *kernel_sources()))
-    return Library("npu", (bisheng,), units, (arch,))
+def api_sources() -> list[Path]:
+    """What every library holds: the error report, and the interface's description of itself."""
+    described, text = ROOT / "build/generated/interface.cpp", interface.source()
+    if not described.exists() or described.read_text() != text:
+        described.parent.mkdir(parents=True, exist_ok=True)
+        described.write_text(text)
+    return [CSRC / "api/error.cpp", described]
 
 
 def kernel_sources() -> list[Path]:
@@ -135,7 +130,9 @@ def _user_flags(variable: str, library: Library) -> list[str]:
 
 
 def _compile(library: Library, unit: Unit, objects: Path) -> Path:
-    target = objects / f"{unit.source.parent.name}.{unit.source.stem}.{unit.variant}.o"
+    source = unit.source.relative_to(os.path.commonpath([unit.source, ROOT]))
+    target = objects / unit.variant / f"{source}.o"
+    target.parent.mkdir(parents=True, exist_ok=True)
     rule = target.with_suffix(".d")
     command = [*library.compiler, *unit.flags, *_user_flags("CXXFLAGS", library)]
     if library.name == "npu":  # bisheng documents no dependency output for .asc files.
@@ -157,7 +154,7 @@ def _make(target: Path, command: list[str], inputs: Sequence[Path]) -> None:
         if all(path.exists() and path.stat().st_mtime_ns <= made for path in inputs):
             return
     stamp.unlink(missing_ok=True)
-    print(f"building {target.name}", flush=True)
+    print(f"building {target.parent.name}/{target.name}", flush=True)
     if subprocess.run(command, check=False).returncode != 0:
         raise BuildError(f"this command failed: {line}")
     stamp.write_text(line)

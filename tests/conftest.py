@@ -20,10 +20,11 @@ import torch
 
 import torch_ascend_ops
 from csrc import build
-from torch_ascend_ops import _libraries, _npu
-from torch_ascend_ops._attention_tiling import TileShape
+from torch_ascend_ops._attention.tiling import TileShape
+from torch_ascend_ops._runtime import libraries
+from torch_ascend_ops._runtime import npu as npu_module
 
-from .foreign import client as foreign
+from .support.foreign import client as foreign
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -57,9 +58,9 @@ def instruction_sets(machine):
     names = ["portable", *build.INSTRUCTION_SETS.get(machine, ())]
     if machine != platform.machine():
         return names
-    if _libraries.why_missing("cpu"):
+    if libraries.why_missing("cpu"):
         return []
-    return names[: names.index(_libraries.loaded["cpu"].text("ascend_ops_cpu_isa")) + 1]
+    return names[: names.index(libraries.loaded["cpu"].text("ascend_ops_cpu_isa")) + 1]
 
 
 def targets(config, tests_kernels):
@@ -73,7 +74,7 @@ def targets(config, tests_kernels):
     return [
         *map(Target, ("reference", "cpu", "sim")),
         *(Target("cpu", isa=isa) for isa in capped),
-        *[Target("npu", "npu")] * bool(device is None and _npu.cards()),
+        *[Target("npu", "npu")] * bool(device is None and npu_module.cards()),
     ]
 
 
@@ -100,7 +101,7 @@ def backend(target, request, monkeypatch):
     if target.device != "cpu":
         yield target.backend
         return
-    if reason := _libraries.why_missing(target.backend):
+    if reason := libraries.why_missing(target.backend):
         pytest.skip(reason)
     if toolchain := request.config.getoption("--build"):
         foreign.redirect(monkeypatch, toolchain, target.backend, target.isa)
@@ -113,7 +114,7 @@ def backend(target, request, monkeypatch):
 
 @contextlib.contextmanager
 def capped_at(isa):
-    library = _libraries.loaded["cpu"]
+    library = libraries.loaded["cpu"]
     usual = library.text("ascend_ops_cpu_isa")
     library.ascend_ops_cpu_cap_isa(isa.encode())
     assert library.text("ascend_ops_cpu_isa") == isa
@@ -138,4 +139,4 @@ def small_tiles(monkeypatch):
     def tile_shape(query, kv_len, groups, causal, split):
         return TileShape(3 * groups if split else 1000, 4, 6)
 
-    monkeypatch.setattr(torch_ascend_ops._attention, "tile_shape", tile_shape)
+    monkeypatch.setattr(torch_ascend_ops._attention.flash, "tile_shape", tile_shape)

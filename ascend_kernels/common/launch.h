@@ -1,6 +1,8 @@
 // Host side: starts a kernel and turns the runtime's verdict into the C interface's status.
 #pragma once
 
+#include <type_traits>
+
 #include "acl/acl.h"
 #include "api/entry.h"
 #include "api/error.h"
@@ -23,23 +25,32 @@
     if (::ascend_ops::LaunchStatus((launch).name) != kDone) return kFailed; \
   } while (false)
 
-// The same for kernel<T>, with the float type T that an AscendOpsDtype names.
-#define ASCEND_OPS_RUN_FLOAT(dtype, launch, kernel, ...)       \
-  do {                                                         \
-    if ((dtype) == kFloat32) {                                 \
-      ASCEND_OPS_RUN(launch, kernel<float>, __VA_ARGS__);      \
-    } else if ((dtype) == kFloat16) {                          \
-      ASCEND_OPS_RUN(launch, kernel<half>, __VA_ARGS__);       \
-    } else {                                                   \
-      ASCEND_OPS_RUN(launch, kernel<bfloat16_t>, __VA_ARGS__); \
-    }                                                          \
+// The same for kernel<dtype>, where dtype is a float type's AscendOpsDtype. A kernel is templated
+// on the code, since CANN 8.5 may silently skip the launch of one that is templated on bfloat16_t.
+#define ASCEND_OPS_RUN_FLOAT(dtype, launch, kernel, ...)      \
+  do {                                                        \
+    if ((dtype) == kFloat32) {                                \
+      ASCEND_OPS_RUN(launch, kernel<kFloat32>, __VA_ARGS__);  \
+    } else if ((dtype) == kFloat16) {                         \
+      ASCEND_OPS_RUN(launch, kernel<kFloat16>, __VA_ARGS__);  \
+    } else {                                                  \
+      ASCEND_OPS_RUN(launch, kernel<kBfloat16>, __VA_ARGS__); \
+    }                                                         \
   } while (false)
 
 namespace ascend_ops {
 
+// For a kernel's body: the type that an AscendOpsDtype names.
+template <int32_t kDtype>
+using FloatType = std::conditional_t<kDtype == kFloat32, float,
+                                     std::conditional_t<kDtype == kFloat16, half, bfloat16_t>>;
+
 struct Launch {
   Launch(const char* name, int64_t blocks, const AscendOpsDevice* device)
-      : name(name), blocks(static_cast<uint32_t>(blocks)), stream(device->stream), device(device) {}
+      : name(name),
+        blocks(static_cast<uint32_t>(blocks)),
+        stream(reinterpret_cast<void*>(device->stream)),
+        device(device) {}
 
   const char* name;
   uint32_t blocks;

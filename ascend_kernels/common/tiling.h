@@ -45,9 +45,11 @@ struct Range {
   int64_t end;
 };
 
-// This core's part of `items`. The parts differ by at most one item.
+// This core's part of `items`, among the cores of its kind: a mixed kernel has two vector cores for
+// each block. The parts differ by at most one item.
 __aicore__ inline Range ShareOfThisCore(int64_t items) {
-  const int64_t cores = AscendC::GetBlockNum(), core = AscendC::GetBlockIdx();
+  const int64_t cores = AscendC::GetBlockNum() * AscendC::GetSubBlockNum();
+  const int64_t core = AscendC::GetBlockIdx();
   const int64_t each = items / cores, extra = items % cores;
   const int64_t begin = core * each + Lesser(core, extra);
   return {begin, begin + each + (core < extra ? 1 : 0)};

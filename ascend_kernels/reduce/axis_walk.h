@@ -5,8 +5,8 @@
 #include "common/copy.h"
 #include "common/launch.h"
 #include "reduce/axis_tiling.h"
-#include "torch_ascend_ops/columns.h"
 #include "torch_ascend_ops/convert.h"
+#include "torch_ascend_ops/detail/columns.h"
 
 namespace ascend_ops {
 
@@ -222,6 +222,12 @@ class AxisWalk {
   bool prepared_ = false;
 };
 
+inline int64_t AxisWorkspaceBytes(const AxisView& x, const AxisOperation& op,
+                                  const AscendOpsDevice& device) {
+  const AxisTiling tiling = PlanAxis(x, op, device);
+  return tiling.splits == 1 ? 0 : op.planes * tiling.splits * tiling.partial_pitch * 4;
+}
+
 // Plans the operation and calls `start(launch, tiling)` for each of its one or two launches.
 template <typename Start>
 int64_t RunAlongAxis(const AxisView& x, const AxisOperation& op, const AscendOpsDevice* device,
@@ -231,8 +237,6 @@ int64_t RunAlongAxis(const AxisView& x, const AxisOperation& op, const AscendOps
     return Fail("an axis of %lld elements needs more than %lld bytes of UB",
                 static_cast<long long>(x.length), static_cast<long long>(device->ub_bytes));
   }
-  const int64_t workspace = op.planes * tiling.splits * tiling.partial_pitch * 4;
-  if (tiling.splits > 1 && device->workspace_bytes < workspace) return workspace;
 
   const int64_t outputs = x.outer * x.inner, element_bytes = ElementBytes(x.dtype);
   Launch launch(op.name, Lesser(AxisGroups(tiling) * tiling.splits, device->cores), device);

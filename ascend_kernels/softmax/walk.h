@@ -8,7 +8,7 @@
 #include "common/copy.h"
 #include "common/pipeline.h"
 #include "common/tiling.h"
-#include "torch_ascend_ops/rows.h"
+#include "torch_ascend_ops/detail/rows.h"
 
 namespace ascend_ops {
 

@@ -100,7 +100,7 @@ class CubeKernel {
       MultiplyStage(stage);
       if (stage.end == blocks_) HandOver(stage.tile);
     }
-    for (uint32_t slot = 0; slot < slots_used_; ++slot) AscendC::CrossCoreWaitFlag(SlotRead(slot));
+    for (uint32_t slot = 0; slot < slots_used_; ++slot) SlotRead(slot).Wait();
     l1_.Close(pipe_);
     l0_.Close(pipe_);
     l0c_.Close(pipe_);
@@ -221,7 +221,7 @@ class CubeKernel {
   __aicore__ inline void HandOver(const Tile& tile) {
     l0c_.EndFill();
     if (slots_used_ == kWorkspaceSlots) {
-      AscendC::CrossCoreWaitFlag(SlotRead(tile.slot));
+      SlotRead(tile.slot).Wait();
     } else {
       ++slots_used_;
     }
@@ -233,7 +233,7 @@ class CubeKernel {
     const uint32_t slot = l0c_.BeginUse();
     AscendC::Fixpipe(workspace_[tile.workspace_offset], l0_product_[slot * kHalfL0C], store);
     l0c_.EndUse();
-    AscendC::CrossCoreSetFlag<kCubeVectorMode, PIPE_FIX>(SlotFilled(tile.slot));
+    SlotFilled(tile.slot).Signal<PIPE_FIX>();
   }
 
   const Tiling& t_;

@@ -17,14 +17,13 @@ inline int64_t BlockBytes(int64_t rows, int64_t cols) {
 
 // A rough figure from the documented rates, only for ranking tile shapes.
 inline int64_t TileCycles(int64_t rows, int64_t cols, int64_t blocks) {
-  constexpr int64_t kLoadRate = 110, kStoreRate = 86, kL0ARate = 256, kL0BRate = 128;  // B/cycle.
   constexpr int64_t kSetUpCycles = 300;
   const int64_t padded_rows = RoundUp(rows, kFractalRows);
-  const int64_t load = blocks * BlockBytes(rows, cols) / kLoadRate;
+  const int64_t load = blocks * BlockBytes(rows, cols) / kL2ReadRate;
   const int64_t feed =
       blocks * (BlockBytes(padded_rows, 0) / kL0ARate + BlockBytes(0, cols) / kL0BRate);
   const int64_t multiply = blocks * (padded_rows / kFractalRows) * (cols / kFractalRows);
-  const int64_t store = rows * cols * int64_t{sizeof(int32_t)} / kStoreRate;
+  const int64_t store = rows * cols * int64_t{sizeof(int32_t)} / kL2WriteRate;
   return Greater(load, Greater(feed, multiply)) + store + kSetUpCycles;
 }
 

@@ -3,19 +3,14 @@
 #pragma once
 
 #include "api/sparse.h"
+#include "common/handover.h"
 #include "common/pipeline.h"
 #include "common/tiling.h"
 
 namespace ascend_ops::sparse {
 
-// A cube core's buffers on Atlas A2 and A3.
-constexpr uint32_t kL1Bytes = 512 * 1024 - 128;
-constexpr uint32_t kL0OperandBytes = 64 * 1024;  // L0A and L0B each.
-constexpr uint32_t kL0ProductBytes = 128 * 1024;
-
-// An int8 fractal is 16 rows of 32 bytes. One of packed values covers a block's 64 columns.
-constexpr uint32_t kFractalRows = kSparseBlockRows;
-constexpr uint32_t kFractalBytes = kFractalRows * kBlockBytes;
+// A fractal of packed values covers one block of the stored weight.
+static_assert(kFractalRows == kSparseBlockRows);
 constexpr uint32_t kBlockCols = kSparseBlockCols;
 constexpr uint32_t kRowValues = kSparseRowValues;
 constexpr uint32_t kRowIndexBytes = kSparseRowIndexBytes;
@@ -88,10 +83,7 @@ class TileWalk {
   int64_t count_ = 0;
 };
 
-// Flags between a cube core and its vector cores, one pair for each workspace slot. In this mode a
-// cube core's signal reaches both vector cores, and it waits for a signal from each.
-constexpr uint8_t kCubeVectorMode = 2;
-__aicore__ inline uint16_t SlotFilled(uint32_t slot) { return slot; }
-__aicore__ inline uint16_t SlotRead(uint32_t slot) { return kWorkspaceSlots + slot; }
+__aicore__ inline Handover SlotFilled(uint32_t slot) { return Handover(slot); }
+__aicore__ inline Handover SlotRead(uint32_t slot) { return Handover(kWorkspaceSlots + slot); }
 
 }  // namespace ascend_ops::sparse

@@ -5,7 +5,7 @@
 #include "common/copy.h"
 #include "sparse/tiling.h"
 #include "torch_ascend_ops/convert.h"
-#include "torch_ascend_ops/rows.h"
+#include "torch_ascend_ops/detail/rows.h"
 
 namespace ascend_ops::sparse {
 
@@ -49,10 +49,10 @@ class VectorKernel {
 
   __aicore__ inline void CopyIn(const Step& step, const Buffer& in) {
     const Tile& tile = step.tile;
-    if (step.first) AscendC::CrossCoreWaitFlag(SlotFilled(tile.slot));
+    if (step.first) SlotFilled(tile.slot).Wait();
     Load(At<int32_t>(in), workspace_[tile.workspace_offset + step.row * tile.padded_cols],
          Run(step.rows * tile.padded_cols));
-    if (step.last) AscendC::CrossCoreSetFlag<kCubeVectorMode, PIPE_MTE2>(SlotRead(tile.slot));
+    if (step.last) SlotRead(tile.slot).template Signal<PIPE_MTE2>();
     if (!step.stores) return;
 
     Load(At<float>(in, t_.vector.weight_scale), weight_scale_[tile.col], Run(tile.cols));

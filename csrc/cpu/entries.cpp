@@ -1,10 +1,12 @@
 // The entry points of the cpu library. Each runs its kernel's build for the active instruction set.
 //
 // A kernel is `int64_t Kernel(const Args&, const AscendOpsDevice&)`, defined under kernels/ in the
-// namespace ascend_ops::ASCEND_OPS_ISA. It allocates nothing and never throws: scratch memory is
-// its stack or the workspace.
+// namespace ascend_ops::ASCEND_OPS_ISA. It throws nothing but the std::bad_alloc of a Scratch.
+
+#include <new>
 
 #include "api/argmax.h"
+#include "api/error.h"
 #include "api/pows.h"
 #include "api/reduce.h"
 #include "api/softmax.h"
@@ -39,7 +41,11 @@
     static constexpr decltype(&ascend_ops::portable::Kernel) kBuilds[] = { \
         builds(ADDRESS, Kernel)};                                          \
     const int isa = ascend_ops::ActiveIsa();                               \
-    return isa == kFailed ? kFailed : kBuilds[isa](*args, *device);        \
+    try {                                                                  \
+      return isa == kFailed ? kFailed : kBuilds[isa](*args, *device);      \
+    } catch (const std::bad_alloc&) {                                      \
+      return ascend_ops::Fail("there is not enough memory");               \
+    }                                                                      \
   }
 
 ENTRY(argmax, Argmax, ArgmaxArgs, FLOAT_BUILDS)

@@ -1,8 +1,13 @@
 #include "cpu/parallel.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <fstream>
+#include <string>
 
 // What `#pragma omp parallel` compiles to; the GNU, LLVM and Intel runtimes all export it. We link
 // no runtime, because a second one would fight torch's spinning threads for the cores. torch loads
@@ -17,9 +22,25 @@ FROM_TORCH int omp_get_num_threads();
 namespace ascend_ops {
 namespace {
 
+// Whether this thread came out of a fork(), which Linux remembers until an exec().
+bool IsForkedThread() {
+#ifdef __linux__
+  constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC. Every later thread has it too.
+  if (syscall(SYS_gettid) != getpid()) return false;
+  std::string stat;
+  std::getline(std::ifstream("/proc/self/stat"), stat, '\0');
+  unsigned flags = 0;
+  // After the program's name come its state, five numbers and the flags.
+  std::sscanf(stat.c_str() + (stat.rfind(')') + 1), " %*c %*d %*d %*d %*d %*d %u", &flags);
+  return flags & kForkedWithoutExec;
+#else
+  return false;
+#endif
+}
+
 // fork() copies the calling thread's pool but not the threads in it, and libgomp would wait for
-// them forever. So that thread works alone in the child.
-thread_local bool pool_is_lost = false;
+// them forever. So that thread works alone in the child, also if it forked before we were loaded.
+thread_local bool pool_is_lost = IsForkedThread();
 [[maybe_unused]] const int kForkHandler =
     pthread_atfork(nullptr, nullptr, [] { pool_is_lost = true; });
 

@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+#include <atomic>
+
 #include "api/entry.h"
 
 namespace ascend_ops {
@@ -27,6 +29,19 @@ void ParallelFor(const AscendOpsDevice& device, int64_t count, int64_t grain, co
     (*static_cast<const Body*>(context))(begin, end, worker);
   };
   RunOnTeam(device.cores, CountWorkers(device, count, grain), count, call, &body);
+}
+
+// For items of uneven cost: calls body(item, worker) for each of [0, count), giving the next item
+// to whichever worker is free. Put the costly ones first. The rules are those of ParallelFor.
+template <class Body>
+void ParallelForEach(const AscendOpsDevice& device, int64_t count, int64_t grain,
+                     const Body& body) {
+  std::atomic<int64_t> next{0};
+  ParallelFor(device, count, grain, [&](int64_t, int64_t, int64_t worker) {
+    for (int64_t item; (item = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
+      body(item, worker);
+    }
+  });
 }
 
 }  // namespace ascend_ops

@@ -1,14 +1,16 @@
 """PyTorch operators for Atlas NPUs and CPUs. Importing the package registers torch.ops.ascend.*."""
 
 from . import sim
-from ._argmax import argmax
-from ._attention import flash_attention
-from ._attention_merge import finalize_attention, merge_attention
-from ._backend import backend_for, use_backend
-from ._libraries import get_include
+from ._attention.flash import flash_attention
+from ._attention.merge import finalize_attention, merge_attention
+from ._attention.ring import ring_attention
+from ._attention.transformers import register_transformers_attention
 from ._pows import pows
-from ._reduce import reduce_max, reduce_mean, reduce_min, reduce_sum
-from ._ring_attention import ring_attention
+from ._reduce.argmax import argmax
+from ._reduce.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum
+from ._runtime import released_modules as _released_modules
+from ._runtime.backend import backend_for, use_backend
+from ._runtime.libraries import get_include
 from ._softmax import (
     SoftmaxStep,
     SoftmaxStepWithTileMax,
@@ -16,14 +18,13 @@ from ._softmax import (
     softmax_flashv2_,
     softmax_flashv2_tile_max,
 )
-from ._sparse import (
+from ._sparse.functions import (
     sparse4to2_pack,
     sparse4to2_prune,
     sparse4to2_quant_matmul,
     sparse4to2_unpack,
 )
-from ._sparse_linear import Sparse4to2Linear
-from ._transformers import register_transformers_attention
+from ._sparse.linear import Sparse4to2Linear
 
 __all__ = [
     "SoftmaxStep",
@@ -52,3 +53,5 @@ __all__ = [
     "sparse4to2_unpack",
     "use_backend",
 ]
+
+_released_modules.keep_importable()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from . import _installation, _selftest
+from ._diagnostics import installation, selftest
 
 
 def _main() -> int:
@@ -20,8 +20,8 @@ def _main() -> int:
         help="also check every op against float64, on every backend and card present",
     )
     command = parser.parse_args().command
-    print(_installation.describe(), flush=True)
-    return 0 if command is None or _selftest.run() else 1
+    print(installation.describe(), flush=True)
+    return 0 if command is None or selftest.run() else 1
 
 
 if __name__ == "__main__":

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, check_device, check_dtype, compute_dtype
-from ._layout import as_rows
-from ._native import DTYPE_CODES, Entry
-from ._registration import Operator, batch_first, register, save, saved_primals
-
-_ENTRY = Entry("pows", "qqq Pq P dP")
+from ._runtime.checks import FLOATS, check_device, check_dtype, compute_dtype
+from ._runtime.launch import DTYPE_CODES, kernels
+from ._runtime.layout import as_rows
+from ._runtime.registration import Operator, batch_first, register, save, saved_primals
 
 
 def pows(x: Tensor, exponent: float | Tensor) -> Tensor:
@@ -36,7 +34,6 @@ def pows(x: Tensor, exponent: float | Tensor) -> Tensor:
 @register
 class Pows(Operator):
     schema = "pows(Tensor x, Scalar exponent) -> Tensor"
-    replayable = True
 
     def check(self, x: Tensor, exponent: Any) -> None:
         check_dtype(self.name, "x", x, FLOATS)
@@ -55,8 +52,17 @@ class Pows(Operator):
         if count := x.numel():
             x, pitch = (x, count) if x.is_contiguous() else as_rows(x)
             cols = count if x.is_contiguous() else x.shape[-1]
-            shape = DTYPE_CODES[x.dtype], count // cols, cols
-            _ENTRY(backend, *shape, x, pitch, y, *self.exponent_fields(exponent))
+            number, on_device = self.exponent_fields(exponent)
+            kernels[backend].pows(
+                dtype=DTYPE_CODES[x.dtype],
+                rows=count // cols,
+                cols=cols,
+                x=x,
+                x_pitch=pitch,
+                y=y,
+                exponent=number,
+                exponent_on_device=on_device,
+            )
         return y
 
     def exponent_fields(self, exponent: Any) -> tuple[float, Tensor | None]:

@@ -18,11 +18,9 @@ from typing import Any
 
 import torch
 
-__all__ = ["Launch", "record"]
+from ._runtime.chips import MODELLED, Chip
 
-_CUBE_CORES = (20, 24)
-_UB_BYTES = 192 << 10
-_L2_BYTES = 192 << 20
+__all__ = ["Launch", "record"]
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def record(
         cube_cores: the modelled part, 20 or 24. Each cube core comes with two vector cores.
         trace: a JSON file to write the launches' timelines to, for Perfetto to open.
     """
-    if cube_cores not in _CUBE_CORES:
+    if cube_cores not in MODELLED:
         raise ValueError(f"cube_cores must be 20 or 24, got {cube_cores!r}")
     recording = _Recording(cube_cores, trace is not None)
     _state.recordings.append(recording)
@@ -129,16 +127,14 @@ def _region(tensor: torch.Tensor, is_workspace: bool) -> list[int]:
     return [is_workspace, allocation, start, run, len(axes) // 2, *axes]
 
 
-def _chip() -> tuple[int, int, int, int]:
-    """The modelled chip's vector cores, cube cores, bytes of UB and bytes of L2."""
-    cube_cores = _state.recordings[-1].cube_cores if _state.recordings else _CUBE_CORES[-1]
-    return 2 * cube_cores, cube_cores, _UB_BYTES, _L2_BYTES
+def _chip() -> Chip:
+    return MODELLED[_state.recordings[-1].cube_cores if _state.recordings else 24]
 
 
 @contextmanager
 def _launching(
     library: ctypes.CDLL, tensors: Sequence[torch.Tensor], *, workspace: bool = False
-) -> Iterator[tuple[int, int, int, int]]:
+) -> Iterator[Chip]:
     """Lets the kernels of `library` touch `tensors`, the last of which may be the workspace."""
     recordings = _state.recordings
     regions = [

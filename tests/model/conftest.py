@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import sim_build
+from tests.support import sim_build
 from torch_ascend_ops import sim
 
 
@@ -17,7 +17,7 @@ def run():
         tensors = [source, result, torch.empty(4096, dtype=torch.uint8)]
         arguments = struct.pack("PPPq", *(tensor.data_ptr() for tensor in tensors), option)
         with sim._launching(library, tensors, workspace=True) as chip:
-            device = struct.pack("PqqqqqP", 0, 0, *chip, 0)
+            device = library.device(chip)
             status = getattr(library, f"ascend_ops_{name}")(arguments, device)
         return library.text("ascend_ops_last_error") if status else None
 

@@ -9,7 +9,7 @@
 // free.
 #pragma once
 
-#include "torch_ascend_ops/search.h"
+#include "torch_ascend_ops/detail/search.h"
 
 namespace ascend_ops {
 

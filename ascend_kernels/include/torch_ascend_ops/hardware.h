@@ -1,4 +1,4 @@
-// The limits of an Atlas A2 or A3 vector core, and integer helpers for both host and device.
+// The limits of an Atlas A2 or A3's cores, and integer helpers for both host and device.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@ namespace ascend_ops {
 using AscendC::GlobalTensor;
 using AscendC::LocalTensor;
 
+// A vector core.
 constexpr uint32_t kBlockBytes = 32;  // The unit of UB addresses and strides.
 constexpr uint32_t kBlockFloats = 8;
 constexpr uint32_t kRepeatBlocks = 8;  // One repeat of a vector instruction.
@@ -20,6 +21,20 @@ constexpr uint32_t kMaxRepeats = 248;  // The field holds 255; this keeps offset
 constexpr uint32_t kMaxRepeatStride = 255;      // In blocks, for elementwise instructions.
 constexpr uint32_t kSelectReserveBytes = 8192;  // Select uses the top of UB.
 constexpr uint32_t kFractalCols = 16;           // Of the NZ layout.
+
+// A cube core's buffers.
+constexpr uint32_t kL1Bytes = 512 * 1024 - 128;
+constexpr uint32_t kL0OperandBytes = 64 * 1024;  // L0A and L0B each.
+constexpr uint32_t kL0ProductBytes = 128 * 1024;
+constexpr uint32_t kFractalRows = 16;  // Of one block each.
+constexpr uint32_t kFractalBytes = kFractalRows * kBlockBytes;
+
+// Bytes that one core moves in a cycle, for weighing one tiling against another.
+constexpr int64_t kL2ReadRate = 110;
+constexpr int64_t kL2WriteRate = 86;
+constexpr int64_t kL0ARate = 256;
+constexpr int64_t kL0BRate = 128;
+
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLowestFloat = -3.40282347e38f;
 

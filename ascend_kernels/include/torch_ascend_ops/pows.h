@@ -4,7 +4,7 @@
 //   Pows(y, x, 1.7f, scratch.Get<float>(), count);
 #pragma once
 
-#include "torch_ascend_ops/columns.h"
+#include "torch_ascend_ops/detail/columns.h"
 
 namespace ascend_ops {
 

@@ -7,9 +7,9 @@
 // ReduceColumns is in columns.h and the float ReduceRows in rows.h. Widen 16-bit data first.
 #pragma once
 
-#include "torch_ascend_ops/columns.h"
 #include "torch_ascend_ops/convert.h"
-#include "torch_ascend_ops/rows.h"
+#include "torch_ascend_ops/detail/columns.h"
+#include "torch_ascend_ops/detail/rows.h"
 
 namespace ascend_ops {
 

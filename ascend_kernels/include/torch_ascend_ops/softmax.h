@@ -6,7 +6,7 @@
 #pragma once
 
 #include "torch_ascend_ops/convert.h"
-#include "torch_ascend_ops/rows.h"
+#include "torch_ascend_ops/detail/rows.h"
 
 namespace ascend_ops {
 

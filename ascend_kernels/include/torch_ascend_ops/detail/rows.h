@@ -1,0 +1,213 @@
+// Row-wise operations on a float32 tile in UB, in either layout: reduce, broadcast and pad.
+//
+// A column of statistics has one float per row, densely, and room for a multiple of 8. A row's
+// result depends on its own valid columns and the layout alone.
+#pragma once
+
+#include "torch_ascend_ops/detail/columns.h"
+
+namespace ascend_ops {
+
+enum class TileLayout : uint32_t { kNd, kNz };
+
+// ND is [rows, cols] with rows of a multiple of 32 bytes. NZ is [cols / 16, rows, 16].
+struct TileShape {
+  uint32_t rows;
+  uint32_t cols;
+  uint32_t valid_cols;  // Later columns are padding and may hold anything.
+  TileLayout layout;
+};
+
+// The floats of scratch that ReduceRows and ApplyToRows need.
+__host__ __aicore__ inline constexpr uint32_t RowScratchFloats(const TileShape& tile) {
+  const uint32_t rows = RoundUp(tile.rows, kBlockFloats);
+  if (tile.layout == TileLayout::kNz) {
+    return Greater(tile.rows * DivideUp(tile.cols / kFractalCols, 2), rows) * kFractalCols;
+  }
+  return (tile.rows * DivideUp(tile.cols, kRepeatFloats) + rows) * kBlockFloats;
+}
+
+namespace detail {
+
+// One value per line of at most 64 floats.
+template <Binary kOp>
+__aicore__ inline void ReduceShortLines(const LocalTensor<float>& dst, const Lines<>& src,
+                                        uint32_t lines, uint32_t width) {
+  const int32_t mask = width, stride = src.pitch / kBlockFloats;
+  for (uint32_t line = 0; line < lines; line += kMaxRepeats) {
+    const int32_t repeats = Lesser(lines - line, kMaxRepeats);
+    const LocalTensor<float> from = src.data[line * src.pitch];
+    if constexpr (kOp == Binary::kAdd) {
+      AscendC::WholeReduceSum(dst[line], from, mask, repeats, 1, 1, stride);
+    } else if constexpr (kOp == Binary::kMin) {
+      AscendC::WholeReduceMin(dst[line], from, mask, repeats, 1, 1, stride,
+                              AscendC::ReduceOrder::ORDER_ONLY_VALUE);
+    } else {
+      AscendC::WholeReduceMax(dst[line], from, mask, repeats, 1, 1, stride,
+                              AscendC::ReduceOrder::ORDER_ONLY_VALUE);
+    }
+  }
+  VectorBarrier();
+}
+
+// Each of `count` runs of `width` <= 64 floats becomes one value per block. Strides are in blocks.
+template <Binary kOp>
+__aicore__ inline void ReduceBlocks(const LocalTensor<float>& dst, uint32_t dst_stride,
+                                    const LocalTensor<float>& src, uint32_t src_stride,
+                                    uint32_t count, uint32_t width) {
+  const int32_t mask = width;
+  for (uint32_t run = 0; run < count; run += kMaxRepeats) {
+    const int32_t repeats = Lesser(count - run, kMaxRepeats);
+    const LocalTensor<float> to = dst[run * dst_stride * kBlockFloats];
+    const LocalTensor<float> from = src[run * src_stride * kBlockFloats];
+    if constexpr (kOp == Binary::kAdd) {
+      AscendC::BlockReduceSum(to, from, repeats, mask, dst_stride, 1, src_stride);
+    } else if constexpr (kOp == Binary::kMin) {
+      AscendC::BlockReduceMin(to, from, repeats, mask, dst_stride, 1, src_stride);
+    } else {
+      AscendC::BlockReduceMax(to, from, repeats, mask, dst_stride, 1, src_stride);
+    }
+  }
+}
+
+// One value per block of an ND tile. A row of dst has a block for every 64 of its cols.
+template <Binary kOp>
+__aicore__ inline void ReduceToBlocks(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                      const TileShape& tile) {
+  const uint32_t strips = DivideUp(tile.cols, kRepeatFloats);
+  uint32_t col = 0;
+  if (tile.cols % kRepeatFloats == 0) {  // The tile is one run of whole repeats.
+    ReduceBlocks<kOp>(dst, 1, src, kRepeatBlocks, tile.rows * strips, kRepeatFloats);
+    col = tile.valid_cols - tile.valid_cols % kRepeatFloats;  // A ragged strip is done again.
+    if (col < tile.valid_cols) VectorBarrier();
+  } else if (tile.rows < strips) {  // An instruction per row makes fewer than one per strip.
+    col = tile.valid_cols - tile.valid_cols % kRepeatFloats;
+    for (uint32_t row = 0; row < tile.rows; ++row) {
+      ReduceBlocks<kOp>(dst[row * strips * kBlockFloats], 1, src[row * tile.cols], kRepeatBlocks,
+                        col / kRepeatFloats, kRepeatFloats);
+    }
+  }
+  for (; col < tile.valid_cols; col += kRepeatFloats) {
+    ReduceBlocks<kOp>(dst[col / kBlockFloats], strips, src[col], tile.cols / kBlockFloats,
+                      tile.rows, Lesser(tile.valid_cols - col, kRepeatFloats));
+  }
+  VectorBarrier();
+}
+
+// WholeReduce takes seven cycles a repeat and BlockReduce one, so the bulk goes through the latter.
+template <Binary kOp>
+__aicore__ inline void ReduceNd(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                const LocalTensor<float>& scratch, const TileShape& tile) {
+  if (tile.valid_cols <= kRepeatFloats) {
+    ReduceShortLines<kOp>(dst, {src, tile.cols}, tile.rows, tile.valid_cols);
+    return;
+  }
+  ReduceToBlocks<kOp>(scratch, src, tile);
+  const Lines<> partial{scratch, DivideUp(tile.cols, kRepeatFloats) * kBlockFloats};
+  uint32_t width = DivideUp(tile.valid_cols, kBlockFloats);
+  while (width > kRepeatFloats) {
+    const uint32_t kept = RoundUp(DivideUp(width, 2), kRepeatFloats);
+    Apply<kOp>(partial, partial, {scratch[kept], partial.pitch}, tile.rows, width - kept);
+    width = kept;
+  }
+  ReduceShortLines<kOp>(dst, partial, tile.rows, width);
+}
+
+// Folds the fractal columns in halves, down to one.
+template <Binary kOp>
+__aicore__ inline void ReduceNz(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                const LocalTensor<float>& scratch, const TileShape& tile) {
+  if (tile.valid_cols <= kFractalCols) {
+    ReduceShortLines<kOp>(dst, {src, kFractalCols}, tile.rows, tile.valid_cols);
+    return;
+  }
+  const uint32_t size = tile.rows * kFractalCols;
+  const uint32_t whole = tile.valid_cols / kFractalCols, ragged = tile.valid_cols % kFractalCols;
+  ReduceColumns<kOp>(scratch, src, scratch, whole, size);
+  const Lines<> rows{scratch, kFractalCols};
+  if (ragged > 0) Apply<kOp>(rows, rows, {src[whole * size], kFractalCols}, tile.rows, ragged);
+  ReduceShortLines<kOp>(dst, rows, tile.rows, kFractalCols);
+}
+
+// dst = src op blocks[row], where a row's value fills its block. A block for each repeat of the
+// tile is laid out in `scratch`, so that one instruction covers all rows however wide they are.
+template <Binary kOp>
+__aicore__ inline void ApplyToNd(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                 const LocalTensor<float>& blocks,
+                                 const LocalTensor<float>& scratch, const TileShape& tile) {
+  constexpr uint32_t kFewStrips = 4;  // Up to here, an instruction per strip is no dearer.
+  const Lines<> per_row{blocks, kBlockFloats, 0};
+  if (tile.cols % kRepeatFloats != 0 || tile.valid_cols <= kFewStrips * kRepeatFloats) {
+    Apply<kOp>({dst, tile.cols}, {src, tile.cols}, per_row, tile.rows, tile.valid_cols);
+    return;
+  }
+  const uint32_t strips = tile.cols / kRepeatFloats;
+  Apply<Binary::kSecond>({scratch, strips * kBlockFloats}, per_row, per_row, tile.rows,
+                         strips * kBlockFloats);
+  Apply<kOp>({dst, kRepeatFloats}, {src, kRepeatFloats}, {scratch, kBlockFloats, 0},
+             tile.rows * strips, kRepeatFloats);
+}
+
+}  // namespace detail
+
+// Repeats each of `rows` values over a block, and puts the blocks `stride` blocks apart. Both
+// tensors have room for a multiple of 8 rows.
+template <typename T>
+__aicore__ inline void SpreadOverBlocks(const LocalTensor<T>& dst, const LocalTensor<T>& values,
+                                        uint32_t rows, uint32_t stride = 1) {
+  const AscendC::BrcbRepeatParams strides(stride, stride * kRepeatBlocks);
+  for (uint32_t row = 0; row < rows; row += kMaxRepeats * kRepeatBlocks) {
+    const uint8_t repeats = Lesser(DivideUp(rows - row, kRepeatBlocks), kMaxRepeats);
+    AscendC::Brcb(dst[row * stride * (kBlockBytes / sizeof(T))], values[row], repeats, strides);
+  }
+  VectorBarrier();
+}
+
+// dst[row] = the pairwise sum (kAdd), maximum (kMax) or minimum (kMin) of the row's valid columns.
+template <Binary kOp>
+__aicore__ inline void ReduceRows(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                  const LocalTensor<float>& scratch, const TileShape& tile) {
+  static_assert(kOp == Binary::kAdd || kOp == Binary::kMax || kOp == Binary::kMin);
+  if (tile.valid_cols == 0) {
+    constexpr float kExtreme = kOp == Binary::kMax ? -kInfinity : kInfinity;
+    AscendC::Duplicate(dst, kOp == Binary::kAdd ? 0.0f : kExtreme, tile.rows);
+    VectorBarrier();
+  } else if (tile.layout == TileLayout::kNd) {
+    detail::ReduceNd<kOp>(dst, src, scratch, tile);
+  } else {
+    detail::ReduceNz<kOp>(dst, src, scratch, tile);
+  }
+}
+
+// dst[row, col] = src[row, col] op values[row]. dst may be src. Its padding is left undefined.
+template <Binary kOp>
+__aicore__ inline void ApplyToRows(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                   const LocalTensor<float>& values,
+                                   const LocalTensor<float>& scratch, const TileShape& tile) {
+  if (tile.layout == TileLayout::kNd) {
+    SpreadOverBlocks(scratch, values, tile.rows);
+    const uint32_t used = RoundUp(tile.rows, kBlockFloats) * kBlockFloats;
+    detail::ApplyToNd<kOp>(dst, src, scratch, scratch[used], tile);
+  } else {
+    const uint32_t size = tile.rows * kFractalCols;
+    SpreadOverBlocks(scratch, values, tile.rows, 2);
+    SpreadOverBlocks(scratch[kBlockFloats], values, tile.rows, 2);
+    Apply<kOp>({dst, size}, {src, size}, {scratch, 0}, DivideUp(tile.valid_cols, kFractalCols),
+               size);
+  }
+}
+
+__aicore__ inline void ZeroPadding(const LocalTensor<float>& data, const TileShape& tile) {
+  if (tile.layout == TileLayout::kNd) {
+    FillColumns<float>({data, tile.cols}, tile.rows, tile.valid_cols, tile.cols, 0.0f);
+    return;
+  }
+  const uint32_t used = RoundUp(tile.valid_cols, kFractalCols);
+  if (used != tile.valid_cols) {
+    FillColumns<float>({data[(used - kFractalCols) * tile.rows], kFractalCols}, tile.rows,
+                       tile.valid_cols % kFractalCols, kFractalCols, 0.0f);
+  }
+  FillColumns<float>({data, 0}, 1, used * tile.rows, tile.cols * tile.rows, 0.0f);
+}
+
+}  // namespace ascend_ops

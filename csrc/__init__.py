@@ -1,0 +1,1 @@
+"""The native libraries' sources, and their build."""

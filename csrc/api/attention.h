@@ -1,0 +1,124 @@
+// Fused attention and its gradient, over dense, packed and paged sequences.
+#pragma once
+
+#include "api/entry.h"
+
+// Element (b, h, t, c) of [batch, heads, tokens, columns]. An input's strides may be anything from
+// 0 up, but its columns are adjacent. An axis of size 1 may have any stride, which is not to be
+// used.
+typedef struct {
+  void* data;
+  int64_t batch_stride;
+  int64_t head_stride;
+  int64_t token_stride;
+  int64_t column_stride;
+} AttentionTensor;
+
+enum AttentionLimits {
+  kMaxAttentionTokens = 1 << 30,  // Of query_tokens, and of a batch entry's or a table row's slots.
+  kMaxAscendAttentionWidth = 256,
+};
+
+// Sequence n's queries:
+//   dense    all query_tokens of batch entry n
+//   packed   tokens [query_bounds[n], query_bounds[n + 1]) of batch entry 0
+//
+// Its keys and values are the slots [begin, end) of one row of slots:
+//   dense    batch entry n, whose key_tokens are the slots
+//   paged    slot s is token s % key_tokens of batch entry block_table[n][s / key_tokens]
+//            In both, begin is key_begins[n], or 0, and end is key_ends[n], or the row's end.
+//   packed   batch entry 0, from key_bounds[n] to key_bounds[n + 1]; no begins, ends or table
+//
+// Any form of queries goes with any form of keys. A sequence may have no queries, or no keys. What
+// lies outside every sequence (tokens, slots, table entries) has no effect, whatever it holds.
+//
+// Bounds, begins, ends and the table are in device memory. For CPU tensors the caller has checked
+// them. On a card nobody has: a sequence whose range is reversed or out of bounds, or that uses a
+// page outside [0, key_batch), causes no access out of bounds, and its queries get NaN.
+//
+// Query i and key j count from their sequence's first. With shift = keys - queries of the sequence
+// if align_ends, and else 0, they lie on the diagonal d = j - i - shift. Query head h uses key head
+// h / (heads / key_heads).
+//
+//   score = scale * q . k
+//   score = softcap * tanh(score / softcap)                  if softcap > 0
+//   score = score - alibi_slopes[n][h] * |d - alibi_diagonal|
+//   score = score + mask                                     if the mask is of a float type
+//   score = -inf, even if NaN, unless min_diagonal <= d <= max_diagonal and a kBool mask is set
+//   lse   = log(exp(sinks[h]) + sum of exp(score))
+//   out   = sum of exp(score - lse) * v
+//
+// A row whose lse is -inf gives out = 0. So do packed queries outside every sequence, whose lse is
+// -inf even with sinks. A NaN or +inf score makes its row's out and lse NaN. A sequence's bits
+// depend neither on the other sequences nor on the number of threads or cores.
+typedef struct {
+  int64_t dtype;  // cpu: the three float types. sim and npu: kFloat16 or kBfloat16.
+  // Every size is at least 1.
+  int64_t sequences;
+  int64_t heads;
+  int64_t key_heads;
+  int64_t query_tokens;
+  int64_t key_batch;
+  int64_t key_tokens;
+  int64_t width;  // Both are at most kMaxAscendAttentionWidth on sim and npu.
+  int64_t value_width;
+
+  AttentionTensor query;  // [sequences, or 1 if packed, heads, query_tokens, width]
+  AttentionTensor key;    // [key_batch, key_heads, key_tokens, width]
+  AttentionTensor value;  // [key_batch, key_heads, key_tokens, value_width]
+
+  // Contiguous, or null.
+  const int32_t* query_bounds;  // [sequences + 1]
+  const int32_t* key_bounds;    // [sequences + 1]
+  const int32_t* key_begins;    // [sequences]
+  const int32_t* key_ends;      // [sequences]
+  const int32_t* block_table;   // [sequences, table_width]
+  int64_t table_width;          // 1 without a table, so a row always has table_width * key_tokens.
+
+  double scale;
+  double softcap;
+  int64_t align_ends;
+  int64_t min_diagonal;  // These three are within 2^40 of 0, which leaves a side open.
+  int64_t max_diagonal;
+  int64_t alibi_diagonal;
+  const float* alibi_slopes;  // Null, or rows of [heads].
+  int64_t alibi_pitch;        // From one sequence's row to the next: heads or 0.
+  const float* sinks;         // Null or [heads]. One may be -inf.
+  // Null data, or indexed by the query's batch entry, head and token, and the key's slot.
+  AttentionTensor mask;
+  int64_t mask_dtype;  // kBool, which is a byte, or kFloat32 or dtype.
+} AttentionProblem;
+
+// The kernel writes every element of out and lse.
+typedef struct {
+  AttentionProblem problem;
+  AttentionTensor out;  // Of dtype, with query's shape but value_width columns.
+  float* lse;           // Contiguous [query's batch, heads, query_tokens].
+} AttentionArgs;
+
+ASCEND_OPS_ENTRY(attention, AttentionArgs);
+
+//   p          = exp(score - lse), or 0 in a row whose lse is -inf
+//   delta      = grad_out . out - grad_lse, or 0 in such a row, whatever its gradients hold
+//   grad_score = p * (grad_out . v - delta)
+//
+// The caller gets the sinks' gradient from delta: it is the sum of -exp(sink - lse) * delta.
+// A key that is hidden from a query adds nothing to that query's gradient, even if it holds NaN.
+//
+// The kernel writes every element of its four outputs, with zeros outside the sequences. Pages may
+// be shared, so with a block table grad_key and grad_value are rows of slots, [sequences,
+// key_heads, table_width * key_tokens, columns], which the caller adds into pages.
+typedef struct {
+  AttentionProblem problem;
+  AttentionTensor out;
+  const float* lse;
+  AttentionTensor grad_out;
+  const float* grad_lse;  // Null, or like lse.
+  int64_t deterministic;  // Whether the bits must repeat from run to run. On cpu they always do.
+  AttentionTensor grad_query;
+  AttentionTensor grad_key;
+  AttentionTensor grad_value;
+  float* delta;  // Like lse.
+} AttentionBackwardArgs;
+
+ASCEND_OPS_ENTRY(attention_backward, AttentionBackwardArgs);

@@ -1,0 +1,215 @@
+// The 2:4 sparse int8 matmul, straight from the packed bytes.
+//
+// A task multiplies some tokens by some strips of the weight (see sparse_weight.h), a chunk of
+// blocks at a time, and keeps its int32 sums in the cache.
+
+#include "api/sparse.h"
+#include "cpu/kernels/sparse/weight.h"
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+namespace {
+
+// Up to this many tokens, reading the weight is the cost, and it is used as it is decoded. Each
+// block of a chunk is a stream from memory, and more streams than these slow each other down.
+constexpr int kStreamTokens = 8;
+constexpr int kStreamBlocks = 4;
+constexpr int kStreamStripsAhead = kSparseBlockRows / kLanes;
+
+// With more tokens, a chunk of a tile's strips is decoded once, into a panel that is half of L1.
+constexpr int kPanelBlocks = Lesser<int>((16 << 10) / sizeof(Step[kBlockSteps][kTileStrips]), 16);
+static_assert(kPanelBlocks >= kStreamBlocks, "a task's copy of x is sized for a panel");
+
+// A task's sums and its chunk of x stay in L2.
+constexpr int64_t kTaskTokens = 256;
+constexpr int64_t kTaskSumBytes = 256 << 10;
+
+constexpr int64_t kMinWorkPerThread = 2048;  // Blocks times tokens: about 10 us.
+constexpr int64_t kDecodeCost = 4;           // Of a block, in tokens.
+
+struct Task {
+  int64_t first_token, tokens;
+  int64_t first_strip, strips;
+  Uints* sums;    // [tokens, strips]
+  Activation* x;  // [blocks of a chunk, tokens, 64]
+};
+
+// Columns past k count as zero, whatever the weight holds there.
+void CopyActivations(const SparseMatmulArgs& args, const Task& task, int64_t first_block,
+                     int blocks) {
+  for (int64_t t = 0; t < task.tokens; ++t) {
+    for (int b = 0; b < blocks; ++b) {
+      const int64_t col = (first_block + b) * kSparseBlockCols;
+      const int8_t* from = args.x + (task.first_token + t) * args.x_pitch + col;
+      int8_t block[kSparseBlockCols] = {};
+      if (col + kSparseBlockCols <= args.k) {
+        memcpy(block, from, kSparseBlockCols);
+      } else {
+        memcpy(block, from, args.k - col);
+      }
+      Activation* to = task.x + (b * task.tokens + t) * kSparseBlockCols;
+      for (int i = 0; i < kSparseBlockCols; ++i) to[i] = block[i] + kActivationOffset;
+    }
+  }
+}
+
+template <int kTokens = kStreamTokens>
+void MultiplyStreaming(SparseWeight weight, Task task, int64_t first_block, int blocks) {
+  if constexpr (kTokens > 1) {
+    if (task.tokens < kTokens) {
+      return MultiplyStreaming<kTokens - 1>(weight, task, first_block, blocks);
+    }
+  }
+  for (int64_t strip = 0; strip < task.strips; ++strip) {
+    Uints sums[kTokens] = {}, excess = {};
+    for (int b = 0; b < blocks; ++b) {
+      const Activation* x = task.x + b * kTokens * kSparseBlockCols;
+      const auto use = [&](int s, const Step& step) ASCEND_OPS_INLINE_LAMBDA {
+        excess = AddExcess(excess, step);
+#pragma GCC unroll 8
+        for (int t = 0; t < kTokens; ++t) {
+          sums[t] = Dot(sums[t], step, x + t * kSparseBlockCols + s * kStepCols);
+        }
+      };
+      weight.PrefetchBlock(task.first_strip + strip + kStreamStripsAhead, first_block + b);
+      weight.ForEachStep(task.first_strip + strip, first_block + b, use);
+    }
+    for (int t = 0; t < kTokens; ++t) task.sums[t * task.strips + strip] += sums[t] - excess;
+  }
+}
+
+struct Panel {
+  Step steps[kPanelBlocks][kBlockSteps][kTileStrips];
+  Uints excess[kTileStrips];
+  int64_t strip;  // Within the task.
+  int64_t first_block;
+  int blocks;
+};
+
+// Multiplies the tokens from `token` on: kTokens at a time, and the rest in smaller tiles.
+template <int kTokens = kTileTokens>
+void MultiplyPanel(SparseWeight weight, const Panel& panel, Task task, int64_t token = 0) {
+  for (; token + kTokens <= task.tokens; token += kTokens) {
+    Uints sums[kTokens][kTileStrips] = {};
+    for (int b = 0; b < panel.blocks; ++b) {
+      // The first tiles fetch the next panel, a little at a time so that they never wait for it.
+      if (const int64_t tile = token / kTileTokens; tile < kTileStrips) {
+        const int64_t next = task.first_strip + panel.strip + kTileStrips;
+        weight.PrefetchBlock(next + tile, panel.first_block + b);
+      }
+      const Activation* x = task.x + (b * task.tokens + token) * kSparseBlockCols;
+#pragma GCC unroll 1
+      for (const auto& steps : panel.steps[b]) {
+#pragma GCC unroll 8
+        for (int t = 0; t < kTokens; ++t) {
+#pragma GCC unroll 2
+          for (int r = 0; r < kTileStrips; ++r) {
+            sums[t][r] = Dot(sums[t][r], steps[r], x + t * kSparseBlockCols);
+          }
+        }
+        x += kStepCols;
+      }
+    }
+    Uints* total = task.sums + token * task.strips + panel.strip;
+#pragma GCC unroll 8
+    for (int t = 0; t < kTokens; ++t, total += task.strips) {
+#pragma GCC unroll 2
+      for (int r = 0; r < kTileStrips; ++r) total[r] += sums[t][r] - panel.excess[r];
+    }
+  }
+  if constexpr (kTokens > 1) MultiplyPanel<kTokens / 2>(weight, panel, task, token);
+}
+
+void MultiplyByPanels(SparseWeight weight, Task task, int64_t first_block, int blocks) {
+  Panel panel;
+  panel.first_block = first_block;
+  panel.blocks = blocks;
+  for (panel.strip = 0; panel.strip < task.strips; panel.strip += kTileStrips) {
+    for (int r = 0; r < kTileStrips; ++r) {
+      const int64_t strip = task.first_strip + panel.strip + r;
+      Uints excess = {};
+      for (int b = 0; b < blocks; ++b) {
+        weight.ForEachStep(strip, first_block + b,
+                           [&](int s, const Step& step) ASCEND_OPS_INLINE_LAMBDA {
+                             excess = AddExcess(excess, step);
+                             panel.steps[b][s][r] = step;
+                           });
+      }
+      panel.excess[r] = excess;
+    }
+    MultiplyPanel(weight, panel, task);
+  }
+}
+
+template <class Out>
+void ScaleAndStore(const SparseMatmulArgs& args, const Task& task) {
+  for (int64_t t = 0; t < task.tokens; ++t) {
+    const int64_t token = task.first_token + t;
+    const float x_scale = args.x_scale[token * args.x_scale_step];
+    Out* out = static_cast<Out*>(args.out) + token * args.n;
+    for (int64_t strip = 0; strip < task.strips; ++strip) {
+      const int64_t col = (task.first_strip + strip) * kLanes;
+      if (col >= args.n) break;
+      const int lanes = Lesser<int64_t>(args.n - col, kLanes);
+      const Floats product =
+          __builtin_convertvector((Ints)task.sums[t * task.strips + strip], Floats);
+      Floats y = product * Load(args.weight_scale + col, lanes) * x_scale;
+      if (args.bias != nullptr) {
+        y += WithFloatType(args.bias_dtype, [&](auto type) {
+          return Load(static_cast<const decltype(type)*>(args.bias) + col, lanes);
+        });
+      }
+      Store(out + col, y, lanes);
+    }
+  }
+}
+
+void Run(const SparseMatmulArgs& args, const Task& task) {
+  const bool streaming = task.tokens <= kStreamTokens;
+  const int64_t chunk = streaming ? kStreamBlocks : kPanelBlocks;
+  const int64_t all_blocks = CeilDiv(args.k, kSparseBlockCols);
+  memset(task.sums, 0, task.tokens * task.strips * sizeof(Uints));
+  for (int64_t first = 0; first < all_blocks; first += chunk) {
+    const int blocks = Lesser(chunk, all_blocks - first);
+    CopyActivations(args, task, first, blocks);
+    (streaming ? MultiplyStreaming<> : MultiplyByPanels)(SparseWeight(args), task, first, blocks);
+  }
+  WithFloatType(args.out_dtype, [&](auto type) { ScaleAndStore<decltype(type)>(args, task); });
+}
+
+}  // namespace
+
+int64_t SparseMatmul(const SparseMatmulArgs& args, const AscendOpsDevice& device) {
+  const int64_t even_share = CeilDiv(args.m, CeilDiv(args.m, kTaskTokens));
+  const int64_t task_tokens = Lesser(args.m, CeilDiv(even_share, kTileTokens) * kTileTokens);
+  // Threads share out units: a task's tokens by a band of kTileStrips strips.
+  const int64_t bands = CeilDiv(args.n, kTileStrips * kLanes);
+  const int64_t units = CeilDiv(args.m, task_tokens) * bands;
+  const int64_t unit_work = (task_tokens + kDecodeCost) * CeilDiv(args.k, kSparseBlockCols);
+  const int64_t grain = CeilDiv(kMinWorkPerThread, unit_work);
+  const int64_t workers = CountWorkers(device, units, grain);
+
+  const int64_t band_bytes = task_tokens * sizeof(Uints[kTileStrips]);
+  const int64_t task_bands =
+      Lesser(Lesser(bands, CeilDiv(units, workers)), kTaskSumBytes / band_bytes);
+  const int64_t x_bytes = task_tokens * kPanelBlocks * kSparseBlockCols * sizeof(Activation);
+  const Scratch scratch(x_bytes + task_bands * band_bytes, workers);
+
+  ParallelFor(device, units, grain, [&](int64_t unit, int64_t end, int64_t worker) {
+    Task task;
+    task.x = scratch.Of<Activation>(worker);
+    task.sums = reinterpret_cast<Uints*>(scratch.Of<char>(worker) + x_bytes);
+    for (; unit < end; unit += task.strips / kTileStrips) {
+      const int64_t band = unit % bands;
+      task.first_token = unit / bands * task_tokens;
+      task.tokens = Lesser(task_tokens, args.m - task.first_token);
+      task.first_strip = band * kTileStrips;
+      task.strips = Lesser(task_bands, Lesser(end - unit, bands - band)) * kTileStrips;
+      Run(args, task);
+    }
+  });
+  return kDone;
+}
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -1,0 +1,1 @@
+"""The installation report and the self-test."""

@@ -1,0 +1,156 @@
+"""torch.ops.ascend.reduce_sum, reduce_mean, reduce_max and reduce_min, and their typed wrappers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import FLOATS, check_dtype, compute_dtype
+from .._runtime.registration import Operator, register, save, saved_primals
+from . import native
+from .axes import FLOATS_AND_INT32, Axes, check_not_empty, reduced_axes, reduced_shape
+
+_SIGNATURE = "(Tensor x, int[1]? dim=None, bool keepdim=False) -> Tensor"
+
+Dims = list[int] | None
+
+
+def reduce_sum(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.sum` in x's dtype. Floats are added pairwise in float32 and rounded once; int32 wraps.
+
+    Args:
+        x: a floating-point or int32 tensor.
+        dim: the axis or axes to reduce. None, or no axis, means all.
+        keepdim: whether the reduced axes stay, with size 1.
+    """
+    return torch.ops.ascend.reduce_sum.default(x, dim, keepdim)
+
+
+def reduce_mean(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.mean` of a floating-point tensor: `reduce_sum`, divided before it is rounded."""
+    return torch.ops.ascend.reduce_mean.default(x, dim, keepdim)
+
+
+def reduce_max(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.amax`, with the arguments of `reduce_sum`. NaN spreads; ties share the gradient."""
+    return torch.ops.ascend.reduce_max.default(x, dim, keepdim)
+
+
+def reduce_min(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.amin`, with the arguments of `reduce_sum`. NaN spreads; ties share the gradient."""
+    return torch.ops.ascend.reduce_min.default(x, dim, keepdim)
+
+
+class _Reduce(Operator):
+    """Each reduction is locally a weighted sum over a divisor, which gives both derivatives."""
+
+    kind: ClassVar[int]
+    dtypes: ClassVar[Sequence[torch.dtype]] = FLOATS_AND_INT32
+
+    def divisor(self, shape: Sequence[int], axes: Axes) -> int:
+        return 1
+
+    def weighted(self, ctx: Any, values: Tensor, saved: Sequence[Tensor]) -> Tensor:
+        """`values` times the weight of each element of x."""
+        return values
+
+    def check(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+        check_dtype(self.name, "x", x, self.dtypes)
+        reduced_axes(self.name, dim, x.dim())
+
+    def fake(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return x.new_empty(reduced_shape(x.shape, reduced_axes(self.name, dim, x.dim()), keepdim))
+
+    def native(self, backend: str, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        axes = reduced_axes(self.name, dim, x.dim())
+        out = x.new_empty(reduced_shape(x.shape, axes, keepdim))
+        divisor = self.divisor(x.shape, axes)
+        if x.numel() == 0:
+            return out.fill_(0 if divisor else math.nan)
+        native.Reduction(backend, self.kind, divisor)(x, axes, out)
+        return out
+
+    def forward(self, ctx: Any, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        ctx.shape, ctx.axes, ctx.keepdim = x.shape, reduced_axes(self.name, dim, x.dim()), keepdim
+        return self.op(x, dim, keepdim)
+
+    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor]:
+        (grad,) = grads
+        values = grad.reshape(reduced_shape(ctx.shape, ctx.axes)).to(compute_dtype(grad.dtype))
+        values = self.weighted(ctx, values / self.divisor(ctx.shape, ctx.axes), ctx.saved_tensors)
+        return (values.to(grad.dtype).expand(ctx.shape),)
+
+    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
+        tangent = tangents[0]
+        values = self.weighted(ctx, tangent.to(compute_dtype(tangent.dtype)), saved_primals(ctx))
+        total = values.sum(ctx.axes, ctx.keepdim)
+        return (total / self.divisor(ctx.shape, ctx.axes)).to(tangent.dtype)
+
+    def vmap(
+        self, info: Any, in_dims: Any, x: Tensor, dim: Dims = None, keepdim: bool = False
+    ) -> tuple[Tensor, int]:
+        x = x.movedim(in_dims[0], 0)
+        axes = [axis + 1 for axis in reduced_axes(self.name, dim, x.dim() - 1)]
+        return (self.op(x, axes, keepdim) if axes else self.op(x.unsqueeze(1), 1)), 0
+
+
+@register
+class ReduceSum(_Reduce):
+    schema = f"reduce_sum{_SIGNATURE}"
+    kind = native.SUM
+
+    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        wide = compute_dtype(x.dtype) if x.is_floating_point() else x.dtype
+        return x.sum(dim, keepdim, dtype=wide).to(x.dtype).contiguous()
+
+
+@register
+class ReduceMean(_Reduce):
+    schema = f"reduce_mean{_SIGNATURE}"
+    kind = native.SUM
+    dtypes = FLOATS
+
+    def divisor(self, shape: Sequence[int], axes: Axes) -> int:
+        return math.prod(shape[axis] for axis in axes)
+
+    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return x.mean(dim, keepdim, dtype=compute_dtype(x.dtype)).to(x.dtype).contiguous()
+
+
+class _Extreme(_Reduce):
+    def weighted(self, ctx: Any, values: Tensor, saved: Sequence[Tensor]) -> Tensor:
+        x, out = saved
+        ties = x == out.reshape(reduced_shape(ctx.shape, ctx.axes))
+        return values / ties.sum(ctx.axes, keepdim=True) * ties
+
+    def check(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+        check_dtype(self.name, "x", x, self.dtypes)
+        error = IndexError if dim else RuntimeError  # As in torch.
+        check_not_empty(self.name, x, reduced_axes(self.name, dim, x.dim()), error)
+
+    def forward(self, ctx: Any, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        out = super().forward(ctx, x, dim, keepdim)
+        save(ctx, x, out)
+        return out
+
+
+@register
+class ReduceMax(_Extreme):
+    schema = f"reduce_max{_SIGNATURE}"
+    kind = native.MAX
+
+    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return x.amax(dim or (), keepdim).contiguous()
+
+
+@register
+class ReduceMin(_Extreme):
+    schema = f"reduce_min{_SIGNATURE}"
+    kind = native.MIN
+
+    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return x.amin(dim or (), keepdim).contiguous()

@@ -1,0 +1,1 @@
+"""What every op shares: registration, the choice of backend, and the launch."""

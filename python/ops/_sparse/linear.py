@@ -1,0 +1,144 @@
+"""A linear layer for inference, on the 2:4 sparse int8 matmul."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime.checks import check_dtype, compute_dtype
+from .format import MAX_K, check_two_of_four, pack, stored_shapes
+from .functions import sparse4to2_prune, sparse4to2_quant_matmul
+from .ops import OUT_DTYPES
+
+_NAME = "Sparse4to2Linear"
+_FIXED_DTYPE = ("packed", "index", "weight_scale", "weight_shape")
+
+
+class Sparse4to2Linear(nn.Module):
+    """Stands in for calls to an `nn.Linear` at inference, with a 2:4 sparse int8 weight.
+
+    The weight has a scale for each output channel. Each call rounds its input to int8 with a scale
+    for each token, and returns the input's dtype, or autocast's. There are no gradients.
+
+    Get one from `from_linear`, or construct one, which holds zeros, and load a state_dict into it.
+    """
+
+    __module__ = "torch_ascend_ops._sparse_linear"  # torch.load's safe_globals go by this name.
+
+    packed: Tensor
+    index: Tensor
+    weight_scale: Tensor
+    weight_shape: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__()
+        if not 1 <= in_features <= MAX_K:
+            raise ValueError(f"{_NAME}: in_features must be from 1 to {MAX_K}, got {in_features}")
+        if out_features < 0:
+            raise ValueError(f"{_NAME}: out_features must not be negative, got {out_features}")
+        self.in_features = in_features
+        self.out_features = out_features
+        packed_shape, index_shape = stored_shapes(out_features, in_features)
+        buffers = {
+            "packed": torch.zeros(packed_shape, dtype=torch.int8, device=device),
+            "index": torch.zeros(index_shape, dtype=torch.uint8, device=device),
+            "weight_scale": torch.ones(out_features, dtype=torch.float32, device=device),
+            # The packed bytes give the sizes only to the block.
+            "weight_shape": torch.tensor([out_features, in_features], device=device),
+            "bias": torch.zeros(out_features, dtype=torch.float32, device=device) if bias else None,
+        }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, *, prune: bool = False) -> Sparse4to2Linear:
+        """Quantises a layer whose weight is 2:4 sparse already, or with `prune=True` any layer.
+
+        Pruning without retraining costs a model much of its accuracy: measure it.
+        """
+        op = f"{_NAME}.from_linear"
+        # A subclass with its own forward, such as an adapter, computes something else.
+        if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
+            raise TypeError(f"{op}: linear must be a plain nn.Linear, got {type(linear)}")
+        weight = linear.weight.detach()
+        out_features, in_features = weight.shape
+        layer = cls(in_features, out_features, linear.bias is not None, weight.device)
+        if not weight.isfinite().all():
+            raise ValueError(f"{op}: linear.weight must be finite, got NaN or infinity")
+        if prune:
+            weight = sparse4to2_prune(weight)
+        else:
+            check_two_of_four(op, "linear.weight", weight, "prune=True drops the smaller ones")
+        quantised, scale = _quantise_rows(weight.to(compute_dtype(weight.dtype)))
+        layer.packed, layer.index = pack(quantised)
+        layer.weight_scale = scale.squeeze(-1).float()
+        if layer.bias is not None:
+            layer.bias.copy_(linear.bias.detach())
+        return layer.train(linear.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_dtype(_NAME, "input", input, OUT_DTYPES)
+        if input.shape[-1:] != (self.in_features,):
+            raise ValueError(
+                f"{_NAME}: input must be [..., {self.in_features}], got {list(input.shape)}"
+            )
+        device = input.device.type
+        autocast = device != "meta" and torch.is_autocast_enabled(device)
+        # The scale stays attached to the input, so that a backward raises and is not silently 0.
+        x, x_scale = _quantise_rows(input.float())
+        return sparse4to2_quant_matmul(
+            x,
+            self.packed,
+            self.index,
+            x_scale,
+            self.weight_scale,
+            self.bias,
+            out_dtype=torch.get_autocast_dtype(device) if autocast else input.dtype,
+        )
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Sparse4to2Linear:
+        """`.half()` and its kin change the dtype of the bias alone."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            changed = result.dtype != tensor.dtype
+            fixed = any(tensor is getattr(self, name) for name in _FIXED_DTYPE)
+            return tensor.to(result.device) if changed and fixed else result
+
+        return super()._apply(convert, recurse)
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, *rest: Any, **options: Any
+    ) -> None:
+        """Refuses a weight of other sizes or types before any of it is copied."""
+        shape = state_dict.get(f"{prefix}weight_shape")
+        expected = [self.out_features, self.in_features]
+        if shape is not None and not shape.is_meta and shape.tolist() != expected:
+            raise RuntimeError(
+                f"{_NAME}: {prefix}weight_shape must be this layer's {expected}, "
+                f"got {shape.tolist()}"
+            )
+        for name in _FIXED_DTYPE:
+            if (saved := state_dict.get(prefix + name)) is not None:
+                check_dtype(_NAME, prefix + name, saved, (getattr(self, name).dtype,))
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+
+
+def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 values in [-127, 127], and the `[..., 1]` scales that bring them back."""
+    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
+    return (x / scale).round_().to(torch.int8), scale

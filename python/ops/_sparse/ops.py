@@ -1,0 +1,234 @@
+"""torch.ops.ascend.sparse4to2_pack, sparse4to2_unpack and sparse4to2_quant_matmul."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import check_device, check_dtype
+from .._runtime.launch import DTYPE_CODES, kernels
+from .._runtime.layout import as_rows
+from .._runtime.registration import Operator, batch_first, register
+from . import format as stored
+
+OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+# Not every device multiplies integer matrices. Over this many columns no sum passes 2^23, so
+# float32 is exact, even where its operands are cut to TF32 or bfloat16.
+_EXACT_COLS = 1024
+
+
+class _SparseOperator(Operator):
+    def vmap(self, info: Any, in_dims: Any, *args: Any, **options: Any) -> tuple[Any, int]:
+        """Calls the op once for each sample, since a call takes a single weight."""
+        size = info.batch_size
+
+        def sample(arg: Any, dim: int | None, i: int) -> Any:
+            if dim is None:
+                return arg
+            # An empty batch has no sample to learn the shapes from, so zeros stand in.
+            return arg.select(dim, i) if size else arg.sum(dim, dtype=arg.dtype)
+
+        results = [
+            self.op(*map(sample, args, in_dims, [i] * len(args)), **options)
+            for i in range(max(size, 1))
+        ]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)[:size], 0
+        return tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True)), 0
+
+
+@register
+class Pack(_SparseOperator):
+    schema = "sparse4to2_pack(Tensor weight) -> (Tensor packed, Tensor index)"
+    differentiable = False
+
+    def check(self, weight: Tensor) -> None:
+        check_dtype(self.name, "weight", weight, (torch.int8,))
+        if weight.dim() != 2:
+            raise ValueError(f"{self.name}: weight must be [N, K], got {list(weight.shape)}")
+        _check_k(self.name, "weight", weight.shape[1])
+
+    def fake(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        packed_shape, index_shape = stored.stored_shapes(*weight.shape)
+        return weight.new_empty(packed_shape), weight.new_empty(index_shape, dtype=torch.uint8)
+
+    def compute(self, backend: str, weight: Tensor) -> tuple[Tensor, Tensor]:
+        stored.check_two_of_four(self.name, "weight", weight, "see sparse4to2_prune")
+        return stored.pack(weight)
+
+
+@register
+class Unpack(_SparseOperator):
+    schema = "sparse4to2_unpack(Tensor packed, Tensor index, SymInt n, SymInt k) -> Tensor"
+    differentiable = False
+
+    def check(self, packed: Tensor, index: Tensor, n: int, k: int) -> None:
+        if n < 0 or k < 0:
+            raise ValueError(f"{self.name}: n and k must not be negative, got {n} and {k}")
+        _check_stored(self.name, packed, index, n, k)
+        if index.device != packed.device:
+            raise ValueError(
+                f"{self.name}: index must be on packed's device, {packed.device}, "
+                f"got {index.device}"
+            )
+
+    def fake(self, packed: Tensor, index: Tensor, n: int, k: int) -> Tensor:
+        return packed.new_empty((n, k))
+
+    def compute(self, backend: str, packed: Tensor, index: Tensor, n: int, k: int) -> Tensor:
+        return stored.unpack(packed, index, n, k, torch.int8)
+
+
+@register
+class QuantMatmul(_SparseOperator):
+    schema = (
+        "sparse4to2_quant_matmul(Tensor x, Tensor packed, Tensor index, Tensor x_scale, "
+        "Tensor weight_scale, Tensor? bias=None, *, ScalarType? out_dtype=None) -> Tensor"
+    )
+
+    def check(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        index: Tensor,
+        x_scale: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        op = self.name
+        check_dtype(op, "x", x, (torch.int8,))
+        if x.dim() == 0:
+            raise ValueError(f"{op}: x must be [..., K], got a scalar")
+        _check_k(op, "x", x.shape[-1])
+        _check_x_scale(op, x_scale, x.shape[:-1])
+        check_dtype(op, "weight_scale", weight_scale, (torch.float32,))
+        if weight_scale.dim() != 1:
+            raise ValueError(f"{op}: weight_scale must be [N], got {list(weight_scale.shape)}")
+        _check_stored(op, packed, index, weight_scale.shape[0], x.shape[-1])
+        if bias is not None:
+            check_dtype(op, "bias", bias, OUT_DTYPES)
+            check_device(op, "bias", bias, x)
+            if bias.shape != weight_scale.shape:
+                raise ValueError(
+                    f"{op}: bias must have weight_scale's shape, {list(weight_scale.shape)}, "
+                    f"got {list(bias.shape)}"
+                )
+        if out_dtype is not None and out_dtype not in OUT_DTYPES:
+            raise TypeError(
+                f"{op}: out_dtype must be bfloat16, float16 or float32, got {out_dtype}"
+            )
+        check_device(op, "packed", packed, x)
+        check_device(op, "index", index, x)
+        check_device(op, "x_scale", x_scale, x)
+        check_device(op, "weight_scale", weight_scale, x)
+
+    def fake(self, x: Tensor, *rest: Any, out_dtype: torch.dtype | None = None) -> Tensor:
+        weight_scale = rest[3]
+        shape = *x.shape[:-1], weight_scale.shape[0]
+        return x.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+
+    def reference(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        index: Tensor,
+        x_scale: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        *leading, k = x.shape
+        n = weight_scale.shape[0]
+        rows = x.reshape(x.shape[:-1].numel(), k)
+        product = rows.new_zeros((len(rows), n), dtype=torch.int32)
+        for start in range(0, k, _EXACT_COLS):
+            columns = rows[:, start : start + _EXACT_COLS].float()
+            blocks = slice(start // stored.BLOCK_COLS, (start + _EXACT_COLS) // stored.BLOCK_COLS)
+            weight = stored.unpack(packed[blocks], index[blocks], n, columns.shape[1], torch.int16)
+            product += (columns @ weight.float().T).int()
+        out = product.float().mul_(weight_scale).mul_(x_scale.reshape(-1, 1))
+        if bias is not None:
+            out += bias
+        return out.to(out_dtype or torch.bfloat16).view(*leading, n)
+
+    def native(
+        self,
+        backend: str,
+        x: Tensor,
+        packed: Tensor,
+        index: Tensor,
+        x_scale: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        out = self.fake(x, packed, index, x_scale, weight_scale, out_dtype=out_dtype)
+        if out.numel() == 0:
+            return out
+        n = weight_scale.shape[0]
+        if x.shape[-1] == 0:  # One column of zeros has the same product.
+            x = x.new_zeros((*x.shape[:-1], 1))
+            packed, index = stored.pack(x.new_zeros((n, 1)))
+        x, x_pitch = as_rows(x)
+        kernels[backend].sparse_matmul(
+            m=out.numel() // n,
+            n=n,
+            k=x.shape[-1],
+            x=x,
+            x_pitch=x_pitch,
+            packed=packed.contiguous(),
+            index=index.contiguous(),
+            x_scale=x_scale.contiguous(),
+            x_scale_step=x_scale.numel() > 1,
+            weight_scale=weight_scale.contiguous(),
+            bias=None if bias is None else bias.contiguous(),
+            bias_dtype=0 if bias is None else DTYPE_CODES[bias.dtype],
+            out=out,
+            out_dtype=DTYPE_CODES[out.dtype],
+        )
+        return out
+
+    def vmap(self, info: Any, in_dims: Any, *args: Any, **options: Any) -> tuple[Any, int]:
+        x, packed, index, x_scale, *rest = args
+        x_dim, packed_dim, index_dim, scale_dim, *rest_dims = in_dims
+        if any(dim is not None for dim in (packed_dim, index_dim, *rest_dims)):
+            return super().vmap(info, in_dims, *args, **options)
+        x = batch_first(x, x_dim, info.batch_size)
+        x_scale = batch_first(x_scale, scale_dim, info.batch_size)
+        if x.dim() == 1:
+            raise ValueError(f"{self.name}: x must be [..., K], got a scalar")
+        _check_x_scale(self.name, x_scale.new_empty(x_scale.shape[1:]), x.shape[1:-1])
+        if all(size == 1 for size in x_scale.shape[1:]):
+            x_scale = x_scale.reshape(info.batch_size, *[1] * (x.dim() - 2)).expand(x.shape[:-1])
+        return self.op(x, packed, index, x_scale, *rest, **options), 0
+
+
+def _check_k(op: str, name: str, k: int) -> None:
+    if k > stored.MAX_K:
+        raise ValueError(f"{op}: {name} must have at most {stored.MAX_K} columns (K), got {k}")
+
+
+def _check_x_scale(op: str, x_scale: Tensor, leading: torch.Size) -> None:
+    check_dtype(op, "x_scale", x_scale, (torch.float32,))
+    shape = x_scale.shape
+    per_row = shape == leading if len(shape) == len(leading) else shape == (*leading, 1)
+    if not per_row and x_scale.numel() != 1:
+        raise ValueError(
+            f"{op}: x_scale must be {list(leading)}, {[*leading, 1]} or one value, "
+            f"got {list(shape)}"
+        )
+
+
+def _check_stored(op: str, packed: Tensor, index: Tensor, n: int, k: int) -> None:
+    check_dtype(op, "packed", packed, (torch.int8,))
+    check_dtype(op, "index", index, (torch.uint8,))
+    packed_shape, index_shape = stored.stored_shapes(n, k)
+    if packed.shape != packed_shape or index.shape != index_shape:
+        raise ValueError(
+            f"{op}: for N = {n} and K = {k}, packed must be {list(packed_shape)} and index "
+            f"{list(index_shape)}, got {list(packed.shape)} and {list(index.shape)}"
+        )

@@ -1,0 +1,161 @@
+"""Sends the package's launches to another build of a native library, through server.cpp.
+
+The ordinary tests, with their float64 answers, thereby check the Arm kernels under qemu, and both
+libraries under AddressSanitizer and UBSan.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import platform
+import struct
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from csrc import build
+from tests.support.sim_build import CACHE, lock
+from torch_ascend_ops import sim
+from torch_ascend_ops._runtime import launch as launch_module
+from torch_ascend_ops._runtime import libraries
+from torch_ascend_ops._runtime.chips import Chip
+
+
+@dataclasses.dataclass(frozen=True)
+class Toolchain:
+    compiler: str
+    machine: str
+    flags: tuple[str, ...] = ()
+    emulator: tuple[str, ...] = ()
+
+
+TOOLCHAINS = {
+    "aarch64": Toolchain(
+        "aarch64-linux-gnu-g++",
+        "aarch64",
+        emulator=("qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"),
+    ),
+    "sanitized": Toolchain(
+        "g++",
+        platform.machine(),
+        ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    ),
+}
+
+
+def redirect(monkeypatch, toolchain, backend, isa):
+    server = _running_server(toolchain, backend)
+    monkeypatch.setitem(launch_module.LAUNCHERS, backend, functools.partial(server.launch, isa))
+    monkeypatch.setitem(launch_module.kernels, backend, None)
+    del launch_module.kernels[backend]  # Its functions are bound to the usual launcher.
+    monkeypatch.setattr(sim, "record", lambda **_: pytest.skip("the server records no launches"))
+
+
+@functools.cache
+def _running_server(toolchain, backend):
+    return Server(_built(TOOLCHAINS[toolchain], backend, CACHE / toolchain), backend)
+
+
+def _built(toolchain, backend, folder):
+    """The command that starts a server."""
+    compiler = (toolchain.compiler,)
+    library = (
+        build.cpu_library(compiler, toolchain.machine)
+        if backend == "cpu"
+        else build.sim_library(compiler)
+    )
+    library = dataclasses.replace(
+        library,
+        units=tuple(dataclasses.replace(u, flags=u.flags + toolchain.flags) for u in library.units),
+        link_flags=library.link_flags + toolchain.flags,
+    )
+    source, server = Path(__file__).with_name("server.cpp"), folder / "server"
+    openmp = "-Wl,--no-as-needed", "-fopenmp"  # The cpu library borrows its host's runtime.
+    command = [*compiler, "-std=c++17", *toolchain.flags, *openmp, f"-I{build.CSRC}", str(source)]
+    with lock():
+        path = build.build(library, folder, folder)
+        build._make(server, [*command, "-o", str(server)], [source, build.CSRC / "api/entry.h"])
+    return [*toolchain.emulator, server, folder / backend / path.name]
+
+
+class Server:
+    def __init__(self, command, backend):
+        self._command, self._backend = command, backend
+        self._turn = threading.Lock()
+        self._start()
+
+    def _start(self):
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        pipe = subprocess.PIPE
+        # Fresh heap memory holds NaN, so a kernel that reads its scratch too early is wrong.
+        environment = os.environ | {
+            "ASAN_OPTIONS": "malloc_fill_byte=255:max_malloc_fill_size=1073741824"
+        }
+        self._process = subprocess.Popen(
+            self._command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment
+        )
+
+    def launch(self, isa, entry, args, tensors):
+        library = libraries.loaded[self._backend]
+        fields = library.interface["structs"][library.interface["entries"][entry]]
+        letters = "".join(letters for _, letters in fields)
+        words = list(struct.unpack(f"{len(letters)}q", args))
+        pointers = [i for i, letter in enumerate(letters) if letter == "P"]
+        spans, buffers = _spans(zip(pointers, tensors, strict=True)), []
+        for start, stop, inside in spans:
+            for i in inside:
+                words[i] -= start
+            buffers += [_numbers(start % 64), _blob(ctypes.string_at(start, stop - start))]
+            buffers += [_numbers(len(inside), *inside)]
+        chip = Chip(torch.get_num_threads(), 0) if self._backend == "cpu" else sim._chip()
+        request = [
+            _blob(entry.encode()),
+            _blob((isa or "").encode()),
+            library.device(chip),
+            _numbers(len(words), *words),
+            _numbers(len(spans)),
+            *buffers,
+        ]
+        with self._turn:
+            self._process.stdin.write(b"".join(request))
+            self._process.stdin.flush()
+            error = self._reply().decode()
+            for start, stop, _ in spans:
+                ctypes.memmove(start, self._reply(), stop - start)
+        if error:
+            raise RuntimeError(error)
+
+    def _reply(self):
+        if size := self._process.stdout.read(8):
+            return self._process.stdout.read(*struct.unpack("q", size))
+        self._log.seek(0)
+        report = f"the server ended with status {self._process.wait()}:\n{self._log.read()}"
+        self._start()
+        pytest.fail(report, pytrace=False)
+
+
+def _spans(fields):
+    """(start, stop, the words that point there) for each run of memory that tensors cover."""
+    spans = []
+    for start, i, tensor in sorted((t.data_ptr(), i, t) for i, t in fields if t is not None):
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        stop = start + (last + 1) * tensor.element_size() * bool(tensor.numel())
+        if spans and start < spans[-1][1]:
+            first, previous_stop, pointers = spans.pop()
+            spans.append((first, max(stop, previous_stop), [*pointers, i]))
+        else:
+            spans.append((start, stop, [i]))
+    return spans
+
+
+def _numbers(*numbers):
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def _blob(data):
+    return _numbers(len(data)) + data
