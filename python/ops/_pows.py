@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ._runtime.checks import FLOATS, check_device, check_dtype, compute_dtype
 from ._runtime.launch import DTYPE_CODES, kernels
-from ._runtime.layout import as_rows
-from ._runtime.registration import Operator, batch_first, register, save, saved_primals
+from ._runtime.layout import as_rows, empty
+from ._runtime.operator import Call, Operator, batch_first, save, saved_primals
+from ._runtime.registration import register
 
 
 def pows(x: Tensor, exponent: float | Tensor) -> Tensor:
@@ -35,23 +36,28 @@ def pows(x: Tensor, exponent: float | Tensor) -> Tensor:
 class Pows(Operator):
     schema = "pows(Tensor x, Scalar exponent) -> Tensor"
 
-    def check(self, x: Tensor, exponent: Any) -> None:
+    def check(self, call: Call) -> None:
+        x, exponent = call
         check_dtype(self.name, "x", x, FLOATS)
         if isinstance(exponent, complex):
             raise TypeError(f"pows: exponent must be real, got {exponent}")
 
-    def fake(self, x: Tensor, exponent: Any) -> Tensor:
-        return torch.empty_like(x, memory_format=torch.contiguous_format)
+    def fake(self, call: Call) -> Tensor:
+        return empty(call.x, call.x.shape, call.x.dtype)
 
-    def reference(self, x: Tensor, exponent: Any) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, exponent = call
         exponent = float(exponent) if x.dtype is torch.float64 else _to_float32(exponent)
         return _widened(x).pow(exponent).to(x.dtype).contiguous()
 
-    def native(self, backend: str, x: Tensor, exponent: Any) -> Tensor:
-        y = self.fake(x, exponent)
+    def native(self, backend: str, call: Call) -> Tensor:
+        x, exponent = call
+        y = self.fake(call)
         if count := x.numel():
-            x, pitch = (x, count) if x.is_contiguous() else as_rows(x)
-            cols = count if x.is_contiguous() else x.shape[-1]
+            cols = pitch = count
+            if not x.is_contiguous():
+                x, pitch = as_rows(x)
+                cols = x.shape[-1]
             number, on_device = self.exponent_fields(exponent)
             kernels[backend].pows(
                 dtype=DTYPE_CODES[x.dtype],
@@ -68,26 +74,27 @@ class Pows(Operator):
     def exponent_fields(self, exponent: Any) -> tuple[float, Tensor | None]:
         return _to_float32(exponent), None
 
-    def forward(self, ctx: Any, x: Tensor, exponent: Any) -> Tensor:
-        ctx.exponent = exponent
-        save(ctx, x)
-        return self.op(x, exponent)
+    def forward(self, ctx: Any, call: Call) -> Tensor:
+        ctx.exponent = call.exponent
+        save(ctx, call.x)
+        return self(call)
 
     def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         return (_times_slope(grads[0], ctx.saved_tensors[0], ctx.exponent),)
 
-    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
-        return _times_slope(tangents[0], saved_primals(ctx)[0], ctx.exponent)
+    def jvp(self, ctx: Any, tangents: Call) -> Tensor:
+        return _times_slope(tangents.x, saved_primals(ctx)[0], ctx.exponent)
 
-    def vmap(self, info: Any, in_dims: Any, x: Tensor, exponent: Any) -> tuple[Tensor, int]:
-        return self.op(x, exponent), in_dims[0]
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Tensor, int]:
+        return self(call), dims.x
 
 
 @register
 class PowsTensor(Pows):
     schema = "pows.Tensor(Tensor x, Tensor exponent) -> Tensor"
 
-    def check(self, x: Tensor, exponent: Tensor) -> None:
+    def check(self, call: Call) -> None:
+        x, exponent = call
         check_dtype(self.name, "x", x, FLOATS)
         check_device(self.name, "exponent", exponent, x)
         if exponent.is_complex():
@@ -97,7 +104,8 @@ class PowsTensor(Pows):
                 f"pows: exponent must have one element, got shape {tuple(exponent.shape)}"
             )
 
-    def reference(self, x: Tensor, exponent: Tensor) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, exponent = call
         base, power = _operands(x, exponent)
         # torch takes roots only for a number, and they differ from pow at -0 and -inf.
         y = torch.where(power == -0.5, base.rsqrt(), base.pow(power))
@@ -106,9 +114,9 @@ class PowsTensor(Pows):
     def exponent_fields(self, exponent: Tensor) -> tuple[float, Tensor | None]:
         return 0.0, exponent.float()
 
-    def forward(self, ctx: Any, x: Tensor, exponent: Tensor) -> Tensor:
-        save(ctx, x, exponent)
-        return self.op(x, exponent)
+    def forward(self, ctx: Any, call: Call) -> Tensor:
+        save(ctx, *call)
+        return self(call)
 
     def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         x, exponent = ctx.saved_tensors
@@ -121,23 +129,24 @@ class PowsTensor(Pows):
             grad_exponent = total.to(exponent.dtype).reshape(exponent.shape)
         return grad_x, grad_exponent
 
-    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
+    def jvp(self, ctx: Any, tangents: Call) -> Tensor:
         x, exponent = saved_primals(ctx)
         base, power = _operands(x, exponent)
         result = torch.zeros_like(base)
-        if tangents[0] is not None:
-            result = result + tangents[0] * _slope_by_base(base, power)
-        if tangents[1] is not None:
-            result = result + tangents[1].reshape(()) * _slope_by_power(base, power)
+        if tangents.x is not None:
+            result = result + tangents.x * _slope_by_base(base, power)
+        if tangents.exponent is not None:
+            result = result + tangents.exponent.reshape(()) * _slope_by_power(base, power)
         return result.to(x.dtype)
 
-    def vmap(self, info: Any, in_dims: Any, x: Tensor, exponent: Tensor) -> tuple[Tensor, int]:
-        if in_dims[1] is None:
-            return self.op(x, exponent), in_dims[0]
-        x = batch_first(x, in_dims[0], info.batch_size)
-        if info.batch_size == 0:
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Tensor, int]:
+        x, exponent = call
+        if dims.exponent is None:
+            return self.op(x, exponent), dims.x
+        x = batch_first(x, dims.x, size)
+        if size == 0:
             return self.op(x, exponent.sum()), 0
-        pairs = zip(x, exponent.movedim(in_dims[1], 0), strict=True)
+        pairs = zip(x, exponent.movedim(dims.exponent, 0), strict=True)
         return torch.stack([self.op(*pair) for pair in pairs]), 0
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.checks import check_dtype
 from .._runtime.launch import kernels
-from .._runtime.registration import Operator, register
+from .._runtime.layout import empty
+from .._runtime.operator import Call, Operator
+from .._runtime.registration import register
 from .axes import (
     FLOATS_AND_INT32,
     Axes,
@@ -42,30 +43,31 @@ class Argmax(Operator):
     schema = "argmax(Tensor x, int? dim=None, bool keepdim=False) -> Tensor"
     differentiable = False
 
-    def check(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> None:
+    def check(self, call: Call) -> None:
+        x, dim, _ = call
         check_dtype(self.name, "x", x, FLOATS_AND_INT32)
         check_not_empty(self.name, x, _axes(dim, x.dim()))
 
-    def fake(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return x.new_empty(reduced_shape(x.shape, _axes(dim, x.dim()), keepdim), dtype=torch.int64)
+    def fake(self, call: Call) -> Tensor:
+        x, dim, keepdim = call
+        return empty(x, reduced_shape(x.shape, _axes(dim, x.dim()), keepdim), torch.int64)
 
-    def reference(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, dim, keepdim = call
         return x.argmax(dim, keepdim).contiguous()
 
-    def native(
-        self, backend: str, x: Tensor, dim: int | None = None, keepdim: bool = False
-    ) -> Tensor:
-        out = self.fake(x, dim, keepdim)
+    def native(self, backend: str, call: Call) -> Tensor:
+        x, dim, _ = call
+        out = self.fake(call)
         if dim is None or x.dim() == 0:  # The index counts in x's logical order.
             _search(backend, x.reshape(-1), (0,), out)
         elif out.numel() > 0:
             in_memory_order(functools.partial(_search, backend), x, (dim % x.dim(),), out)
         return out
 
-    def vmap(
-        self, info: Any, in_dims: Any, x: Tensor, dim: int | None = None, keepdim: bool = False
-    ) -> tuple[Tensor, int]:
-        x = x.movedim(in_dims[0], 0)
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Tensor, int]:
+        x, dim, keepdim = call
+        x = x.movedim(dims.x, 0)
         axes = tuple(axis + 1 for axis in _axes(dim, x.dim() - 1))
         if len(axes) == 1:
             return self.op(x, axes[0], keepdim), 0

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,11 @@ from .._runtime.launch import DTYPE_CODES
 FLOATS_AND_INT32 = (*FLOATS, torch.int32)
 
 Axes = tuple[int, ...]
+
+
+def as_dims(dim: Any) -> Any:
+    """The dispatcher takes a NumPy integer in a list, but not in a list's place."""
+    return [dim] if isinstance(dim, np.integer) else dim
 
 
 def reduced_axes(op: str, dim: Sequence[int] | None, rank: int) -> Axes:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS, check_dtype, compute_dtype
-from .._runtime.registration import Operator, register, save, saved_primals
+from .._runtime.layout import empty
+from .._runtime.operator import Call, Operator, save, saved_primals
+from .._runtime.registration import register
 from . import native
-from .axes import FLOATS_AND_INT32, Axes, check_not_empty, reduced_axes, reduced_shape
+from .axes import FLOATS_AND_INT32, Axes, as_dims, check_not_empty, reduced_axes, reduced_shape
 
 _SIGNATURE = "(Tensor x, int[1]? dim=None, bool keepdim=False) -> Tensor"
-
-Dims = list[int] | None
 
 
 def reduce_sum(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
@@ -27,22 +27,22 @@ def reduce_sum(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool 
         dim: the axis or axes to reduce. None, or no axis, means all.
         keepdim: whether the reduced axes stay, with size 1.
     """
-    return torch.ops.ascend.reduce_sum.default(x, dim, keepdim)
+    return torch.ops.ascend.reduce_sum.default(x, as_dims(dim), keepdim)
 
 
 def reduce_mean(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     """`torch.mean` of a floating-point tensor: `reduce_sum`, divided before it is rounded."""
-    return torch.ops.ascend.reduce_mean.default(x, dim, keepdim)
+    return torch.ops.ascend.reduce_mean.default(x, as_dims(dim), keepdim)
 
 
 def reduce_max(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     """`torch.amax`, with the arguments of `reduce_sum`. NaN spreads; ties share the gradient."""
-    return torch.ops.ascend.reduce_max.default(x, dim, keepdim)
+    return torch.ops.ascend.reduce_max.default(x, as_dims(dim), keepdim)
 
 
 def reduce_min(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     """`torch.amin`, with the arguments of `reduce_sum`. NaN spreads; ties share the gradient."""
-    return torch.ops.ascend.reduce_min.default(x, dim, keepdim)
+    return torch.ops.ascend.reduce_min.default(x, as_dims(dim), keepdim)
 
 
 class _Reduce(Operator):
@@ -58,25 +58,29 @@ class _Reduce(Operator):
         """`values` times the weight of each element of x."""
         return values
 
-    def check(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+    def check(self, call: Call) -> None:
+        x, dim, _ = call
         check_dtype(self.name, "x", x, self.dtypes)
         reduced_axes(self.name, dim, x.dim())
 
-    def fake(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def fake(self, call: Call) -> Tensor:
+        x, dim, keepdim = call
         return x.new_empty(reduced_shape(x.shape, reduced_axes(self.name, dim, x.dim()), keepdim))
 
-    def native(self, backend: str, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def native(self, backend: str, call: Call) -> Tensor:
+        x, dim, keepdim = call
         axes = reduced_axes(self.name, dim, x.dim())
-        out = x.new_empty(reduced_shape(x.shape, axes, keepdim))
+        out = empty(x, reduced_shape(x.shape, axes, keepdim), x.dtype)
         divisor = self.divisor(x.shape, axes)
         if x.numel() == 0:
             return out.fill_(0 if divisor else math.nan)
         native.Reduction(backend, self.kind, divisor)(x, axes, out)
         return out
 
-    def forward(self, ctx: Any, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def forward(self, ctx: Any, call: Call) -> Tensor:
+        x, dim, keepdim = call
         ctx.shape, ctx.axes, ctx.keepdim = x.shape, reduced_axes(self.name, dim, x.dim()), keepdim
-        return self.op(x, dim, keepdim)
+        return self(call)
 
     def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor]:
         (grad,) = grads
@@ -84,16 +88,15 @@ class _Reduce(Operator):
         values = self.weighted(ctx, values / self.divisor(ctx.shape, ctx.axes), ctx.saved_tensors)
         return (values.to(grad.dtype).expand(ctx.shape),)
 
-    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
-        tangent = tangents[0]
+    def jvp(self, ctx: Any, tangents: Call) -> Tensor:
+        tangent = tangents.x
         values = self.weighted(ctx, tangent.to(compute_dtype(tangent.dtype)), saved_primals(ctx))
         total = values.sum(ctx.axes, ctx.keepdim)
         return (total / self.divisor(ctx.shape, ctx.axes)).to(tangent.dtype)
 
-    def vmap(
-        self, info: Any, in_dims: Any, x: Tensor, dim: Dims = None, keepdim: bool = False
-    ) -> tuple[Tensor, int]:
-        x = x.movedim(in_dims[0], 0)
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Tensor, int]:
+        x, dim, keepdim = call
+        x = x.movedim(dims.x, 0)
         axes = [axis + 1 for axis in reduced_axes(self.name, dim, x.dim() - 1)]
         return (self.op(x, axes, keepdim) if axes else self.op(x.unsqueeze(1), 1)), 0
 
@@ -103,7 +106,8 @@ class ReduceSum(_Reduce):
     schema = f"reduce_sum{_SIGNATURE}"
     kind = native.SUM
 
-    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, dim, keepdim = call
         wide = compute_dtype(x.dtype) if x.is_floating_point() else x.dtype
         return x.sum(dim, keepdim, dtype=wide).to(x.dtype).contiguous()
 
@@ -117,7 +121,8 @@ class ReduceMean(_Reduce):
     def divisor(self, shape: Sequence[int], axes: Axes) -> int:
         return math.prod(shape[axis] for axis in axes)
 
-    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, dim, keepdim = call
         return x.mean(dim, keepdim, dtype=compute_dtype(x.dtype)).to(x.dtype).contiguous()
 
 
@@ -127,14 +132,15 @@ class _Extreme(_Reduce):
         ties = x == out.reshape(reduced_shape(ctx.shape, ctx.axes))
         return values / ties.sum(ctx.axes, keepdim=True) * ties
 
-    def check(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+    def check(self, call: Call) -> None:
+        x, dim, _ = call
         check_dtype(self.name, "x", x, self.dtypes)
         error = IndexError if dim else RuntimeError  # As in torch.
         check_not_empty(self.name, x, reduced_axes(self.name, dim, x.dim()), error)
 
-    def forward(self, ctx: Any, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        out = super().forward(ctx, x, dim, keepdim)
-        save(ctx, x, out)
+    def forward(self, ctx: Any, call: Call) -> Tensor:
+        out = super().forward(ctx, call)
+        save(ctx, call.x, out)
         return out
 
 
@@ -143,7 +149,8 @@ class ReduceMax(_Extreme):
     schema = f"reduce_max{_SIGNATURE}"
     kind = native.MAX
 
-    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, dim, keepdim = call
         return x.amax(dim or (), keepdim).contiguous()
 
 
@@ -152,5 +159,6 @@ class ReduceMin(_Extreme):
     schema = f"reduce_min{_SIGNATURE}"
     kind = native.MIN
 
-    def reference(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, dim, keepdim = call
         return x.amin(dim or (), keepdim).contiguous()

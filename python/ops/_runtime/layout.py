@@ -1,11 +1,30 @@
-"""How tensors lie in memory: row pitches and overlap."""
+"""How tensors lie in memory: allocation, row pitches and overlap."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from .torch_private import empty_on_cpu
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty(shape, dtype=dtype)`, in a third of the time for an ordinary CPU tensor."""
+    if type(like) is Tensor and like.is_cpu:
+        shape = tuple(shape)
+        return empty_on_cpu(shape, _dense_strides(shape), dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) <= 2:
+        return (1,) * len(shape) if len(shape) < 2 else (shape[1] or 1, 1)
+    strides = _dense_strides(shape[1:])
+    return strides[0] * (shape[1] or 1), *strides
 
 
 def row_pitch(x: Tensor) -> int | None:

@@ -25,7 +25,7 @@ def by_name(name: str, fields: Fields, use: Callable[[bytes, Tensors], Any]) -> 
         f"({''.join(f'{field},' for field, letters in fields if letters[0] == 'P')}))"
     )
     pack = struct.Struct("".join(letters for _, letters in fields)).pack
-    scope: dict[str, Any] = {"_use": use, "_pack": pack}
+    scope: dict[str, Any] = {"_use": use, "_pack": pack, "_no_address": _no_address}
     exec(source, scope)
     return scope[name]
 
@@ -33,8 +33,13 @@ def by_name(name: str, fields: Fields, use: Callable[[bytes, Tensors], Any]) -> 
 def _values(field: str, letters: str) -> str:
     if letters[0] != "P":
         return field
+    address = f"({field}.data_ptr() or _no_address({field!r}, {field}))"
     if letters == "P":
-        return f"0 if {field} is None else {field}.data_ptr()"
-    return (
-        f"*({(0,) * len(letters)} if {field} is None else ({field}.data_ptr(), *{field}.stride()))"
-    )
+        return f"0 if {field} is None else {address}"
+    return f"*({(0,) * len(letters)} if {field} is None else ({address}, *{field}.stride()))"
+
+
+def _no_address(field: str, tensor: Tensor) -> int:
+    if tensor.numel():
+        raise RuntimeError(f"{field} has {tensor.numel()} elements but no storage; was it freed?")
+    return 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
 check_value = torch._check_value  # Raises ValueError, and takes symbolic conditions.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype), undispatched.
 no_autocast = _C._DisableAutocast
+parse_schema = _C.parse_schema
 transform_active = _C._are_functorch_transforms_active
 forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad = forward_ad._set_fwd_grad_enabled
@@ -65,7 +66,30 @@ def primal(tensor: Tensor) -> Tensor:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return torch._unpack_dual(tensor, 0)[1] is not None
+    # Unpacking is an op, which a tracer would record and Inductor cannot lower.
+    return dual_level_active() and torch._unpack_dual(tensor, 0)[1] is not None
+
+
+def pin_symbolic_floats(arguments: Sequence[Any]) -> None:
+    """Has Dynamo put into its graph, as constants, the Python floats that a traced call depends on.
+
+    No op can take a float symbolically. But if the float also enters tensor arithmetic, torch
+    fixes its value only after looking the graph up in its cache, and every later value then finds
+    the first one's code.
+    """
+    shape_env = getattr(getattr(arguments[0], "fake_mode", None), "shape_env", None)
+    if shape_env is None:
+        return
+    from torch._dynamo.symbolic_convert import TensorifyState
+
+    # A Scalar or SymInt arrives as a symbol. For any other number the dispatcher has left a guard.
+    symbolic = (torch.SymFloat, torch.SymInt)
+    expressions = [value.node._expr for value in arguments if isinstance(value, symbolic)]
+    expressions += [guard.expr for guard in shape_env.guards if guard.expr.is_Equality]
+    for expression in expressions:
+        for symbol in expression.free_symbols:
+            if not symbol.is_integer:
+                TensorifyState.specialize(symbol.name)
 
 
 def run_while_tracing(function: _F) -> _F:

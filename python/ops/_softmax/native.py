@@ -7,123 +7,100 @@ from torch import Tensor
 
 from .._runtime.launch import DTYPE_CODES, kernels
 from .._runtime.layout import as_rows, row_pitch
+from .._runtime.operator import Call
 from .reference import NZ_WIDTH
 
 
 def forward(
     backend: str,
-    x: Tensor,
-    in_sum: Tensor | None,
-    in_max: Tensor | None,
-    outputs: tuple[Tensor, ...],
-    layout: str,
-    valid_cols: int | None,
-) -> None:
-    """Fills y, sum, max, exp_max and perhaps tile_max. y needs a row pitch; the rest are dense."""
-    y, out_sum, out_max, exp_max, *tile_max = outputs
-    width = out_sum.shape[-1]
-    rows = out_sum.numel() // width
-    if rows == 0:
-        return
-    if in_sum is not None and in_max is not None:
-        in_sum, in_max = in_sum.contiguous(), in_max.contiguous()
-    shape = _shape(x, rows, layout, valid_cols)
-    x, x_pitch = _tile(x, layout)
-    kernels[backend].softmax(
-        **shape,
-        x=x,
-        x_pitch=x_pitch,
-        y=y,
-        y_pitch=row_pitch(y),
-        state_dtype=DTYPE_CODES[out_sum.dtype],
-        state_width=width,
-        in_sum=in_sum,
-        in_max=in_max,
-        sum=out_sum,
-        max=out_max,
-        exp_max=exp_max,
-        tile_max=tile_max[0] if tile_max else None,
-    )
-
-
-def forward_in_place(
-    backend: str,
-    x: Tensor,
+    call: Call,
+    y: Tensor,
     sum: Tensor,
     max: Tensor,
-    layout: str = "nd",
-    valid_cols: int | None = None,
-) -> Tensor:
-    exp_max = sum.new_empty(sum.shape)
-    dense = _tile(x, layout)[0], sum.contiguous(), max.contiguous()
-    forward(backend, *dense, (*dense, exp_max), layout, valid_cols)
-    for original, result in zip((x, sum, max), dense, strict=True):
-        if result is not original:
-            original.copy_(result)
-    return exp_max
-
-
-def backward(
-    backend: str,
-    x: Tensor,
-    statistics: tuple[Tensor | None, ...],
-    grad_y: Tensor | None,
-    grad_statistics: tuple[Tensor | None, ...],
-    outputs: tuple[Tensor, ...],
-    layout: str,
-    valid_cols: int | None,
+    exp_max: Tensor,
+    tile_max: Tensor | None = None,
 ) -> None:
-    """`statistics` are tile_max, in_sum and in_max. Fills grad_x, grad_in_sum and grad_in_max."""
-    grad_x, grad_in_sum, grad_in_max = outputs
-    tile_max, in_sum, in_max = (
-        s if s is None else s[..., :1].float().contiguous() for s in statistics
-    )
-    rows = tile_max.numel()  # type: ignore[union-attr]
-    if rows == 0:
+    """Fills the outputs. y needs a row pitch; the rest are dense."""
+    x, in_sum, in_max, layout, valid_cols = call
+    width = sum.shape[-1]
+    if not (rows := sum.numel() // width):
         return
-    shape = _shape(x, rows, layout, valid_cols)
+    cols, nz_rows = _columns_and_nz_rows(x, layout)
     x, x_pitch = _tile(x, layout)
-    grad_y, grad_y_pitch = (None, 0) if grad_y is None else _tile(grad_y, layout)
-    grad_sum, grad_max, grad_exp_max, grad_tile_max = (
-        grad if grad is None else _sum_of_repeats(grad) for grad in grad_statistics
-    )
-    kernels[backend].softmax_backward(
-        **shape,
-        x=x,
-        x_pitch=x_pitch,
-        grad_y=grad_y,
-        grad_y_pitch=grad_y_pitch,
-        grad_x=grad_x,
-        tile_max=tile_max,
-        in_sum=in_sum,
-        in_max=in_max,
-        grad_sum=grad_sum,
-        grad_max=grad_max,
-        grad_exp_max=grad_exp_max,
-        grad_tile_max=grad_tile_max,
-        grad_in_sum=None if in_sum is None else grad_in_sum,
-        grad_in_max=None if in_sum is None else grad_in_max,
-    )
-
-
-def _shape(x: Tensor, rows: int, layout: str, valid_cols: int | None) -> dict[str, int]:
-    """The fields of SoftmaxShape."""
-    shape = x.shape
-    cols, nz_rows = (shape[-1], 0) if layout == "nd" else (shape[-3] * NZ_WIDTH, shape[-2])
-    return dict(
+    kernels[backend].softmax(
         dtype=DTYPE_CODES[x.dtype],
         rows=rows,
         cols=cols,
         valid_cols=cols if valid_cols is None else valid_cols,
         nz_rows=nz_rows,
+        x=x,
+        x_pitch=x_pitch,
+        y=y,
+        y_pitch=row_pitch(y),
+        state_dtype=DTYPE_CODES[sum.dtype],
+        state_width=width,
+        in_sum=None if in_sum is None else in_sum.contiguous(),
+        in_max=None if in_max is None else in_max.contiguous(),
+        sum=sum,
+        max=max,
+        exp_max=exp_max,
+        tile_max=tile_max,
     )
+
+
+def forward_in_place(backend: str, call: Call, exp_max: Tensor) -> None:
+    dense = _tile(call.x, call.layout)[0], call.sum.contiguous(), call.max.contiguous()
+    forward(backend, (*dense, call.layout, call.valid_cols), *dense, exp_max)
+    for original, result in zip(call, dense, strict=False):
+        if result is not original:
+            original.copy_(result)
+
+
+def backward(
+    backend: str, call: Call, grad_x: Tensor, grad_in_sum: Tensor, grad_in_max: Tensor
+) -> None:
+    if not (rows := call.tile_max.shape[:-1].numel()):
+        return
+    cols, nz_rows = _columns_and_nz_rows(call.x, call.layout)
+    x, x_pitch = _tile(call.x, call.layout)
+    grad_y, grad_y_pitch = (None, 0) if call.grad_y is None else _tile(call.grad_y, call.layout)
+    kernels[backend].softmax_backward(
+        dtype=DTYPE_CODES[x.dtype],
+        rows=rows,
+        cols=cols,
+        valid_cols=cols if call.valid_cols is None else call.valid_cols,
+        nz_rows=nz_rows,
+        x=x,
+        x_pitch=x_pitch,
+        grad_y=grad_y,
+        grad_y_pitch=grad_y_pitch,
+        grad_x=grad_x,
+        tile_max=_first_of_repeats(call.tile_max),
+        in_sum=_first_of_repeats(call.in_sum),
+        in_max=_first_of_repeats(call.in_max),
+        grad_sum=_sum_of_repeats(call.grad_sum),
+        grad_max=_sum_of_repeats(call.grad_max),
+        grad_exp_max=_sum_of_repeats(call.grad_exp_max),
+        grad_tile_max=_sum_of_repeats(call.grad_tile_max),
+        grad_in_sum=None if call.in_sum is None else grad_in_sum,
+        grad_in_max=None if call.in_sum is None else grad_in_max,
+    )
+
+
+def _columns_and_nz_rows(x: Tensor, layout: str) -> tuple[int, int]:
+    shape = x.shape
+    return (shape[-1], 0) if layout == "nd" else (shape[-3] * NZ_WIDTH, shape[-2])
 
 
 def _tile(tile: Tensor, layout: str) -> tuple[Tensor, int]:
     return as_rows(tile) if layout == "nd" else (tile.contiguous(), NZ_WIDTH)
 
 
-def _sum_of_repeats(grad: Tensor) -> Tensor:
-    if grad.shape[-1] > 1:
+def _first_of_repeats(statistic: Tensor | None) -> Tensor | None:
+    return None if statistic is None else statistic[..., :1].float().contiguous()
+
+
+def _sum_of_repeats(grad: Tensor | None) -> Tensor | None:
+    if grad is not None and grad.shape[-1] > 1:
         grad = grad.sum(-1, dtype=torch.float32)
-    return grad.float().contiguous()
+    return None if grad is None else grad.float().contiguous()

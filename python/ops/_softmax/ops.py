@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from .._runtime import torch_private as private
-from .._runtime.backend import CPU_BACKENDS
 from .._runtime.checks import compute_dtype
-from .._runtime.registration import (
+from .._runtime.layout import empty
+from .._runtime.operator import (
+    Call,
+    FollowsBackend,
     Operator,
+    ReportsBackend,
     batch_first,
     derivatives_are_tracked,
-    register,
     save,
     saved_primals,
 )
+from .._runtime.registration import register
 from . import native
 from .checks import check_disjoint, check_rank, check_state, check_tile, leading_shape
 from .reference import Step
@@ -29,78 +32,56 @@ _RESULTS = "Tensor y, Tensor sum, Tensor max, Tensor exp_max"
 Outputs = tuple[Tensor, ...]
 
 
-@register
-class SoftmaxFlashv2(Operator):
-    schema = f"softmax_flashv2({_ARGUMENTS}) -> ({_RESULTS})"
-    outputs = 4
+class _Step(Operator):
+    """An op whose arguments are a tile, a sum, a max and the options."""
+
     state_prefix = "in_"
 
-    def check(
-        self,
-        x: Tensor,
-        in_sum: Tensor | None = None,
-        in_max: Tensor | None = None,
-        layout: str = "nd",
-        valid_cols: int | None = None,
-    ) -> None:
-        check_tile(self.name, x, layout, valid_cols)
-        check_state(self.name, x, layout, in_sum, in_max, self.state_prefix)
+    def check(self, call: Call) -> None:
+        check_tile(self.name, call.x, call.layout, call.valid_cols)
+        check_state(self.name, call.x, call.layout, call[1], call[2], self.state_prefix)
 
-    def fake(
-        self,
-        x: Tensor,
-        in_sum: Tensor | None = None,
-        in_max: Tensor | None = None,
-        layout: str = "nd",
-        valid_cols: int | None = None,
-    ) -> Any:
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Any, int]:
+        batched = self.Call._make(
+            batch_first(arg, dim, size) if isinstance(arg, Tensor) else arg
+            for arg, dim in zip(call, dims, strict=True)
+        )
+        check_rank(self.name, batched.x.dim() - 1, call.layout)
+        return self(batched), 0
+
+
+@register
+class SoftmaxFlashv2(_Step):
+    schema = f"softmax_flashv2({_ARGUMENTS}) -> ({_RESULTS})"
+    outputs = 4
+
+    def _allocate(self, call: Call) -> Outputs:
+        x, in_sum = call.x, call.in_sum
         if in_sum is None:
-            total = x.new_empty((*leading_shape(x, layout), 1), dtype=compute_dtype(x.dtype))
+            shape, dtype = (*leading_shape(x, call.layout), 1), compute_dtype(x.dtype)
         else:
-            total = _dense_like(in_sum)
-        return _dense_like(x), total, *[torch.empty_like(total) for _ in range(self.outputs - 2)]
+            shape, dtype = in_sum.shape, in_sum.dtype
+        return empty(x, x.shape, x.dtype), *[empty(x, shape, dtype) for _ in range(1, self.outputs)]
 
-    def reference(
-        self,
-        x: Tensor,
-        in_sum: Tensor | None = None,
-        in_max: Tensor | None = None,
-        layout: str = "nd",
-        valid_cols: int | None = None,
-    ) -> Any:
-        return Step(x, in_sum, in_max, layout, valid_cols).outputs()[: self.outputs]
+    fake = _allocate
 
-    def native(
-        self,
-        backend: str,
-        x: Tensor,
-        in_sum: Tensor | None = None,
-        in_max: Tensor | None = None,
-        layout: str = "nd",
-        valid_cols: int | None = None,
-    ) -> Any:
-        outputs = SoftmaxFlashv2.fake(self, x, in_sum, in_max, layout)
-        native.forward(backend, x, in_sum, in_max, outputs, layout, valid_cols)
+    def reference(self, call: Call) -> Outputs:
+        return Step(*call).outputs()[: self.outputs]
+
+    def native(self, backend: str, call: Call) -> Outputs:
+        outputs = self._allocate(call)
+        native.forward(backend, call, *outputs)
         return outputs
 
-    def forward(
-        self,
-        ctx: Any,
-        x: Tensor,
-        in_sum: Tensor | None = None,
-        in_max: Tensor | None = None,
-        layout: str = "nd",
-        valid_cols: int | None = None,
-    ) -> Outputs:
-        options: dict[str, Any] = {"layout": layout, "valid_cols": valid_cols}
-        ctx.options = options
+    def forward(self, ctx: Any, call: Call) -> Outputs:
+        tensors, ctx.options = call[:3], {"layout": call.layout, "valid_cols": call.valid_cols}
         if any(ctx.needs_input_grad) and not private.transform_active():
-            self.check(x, in_sum, in_max, **options)  # So that errors name the op that was called.
-            outputs = torch.ops.ascend._softmax_flashv2_forward(x, in_sum, in_max, **options)
-        else:
-            outputs = self.op(x, in_sum, in_max, **options)
-        save(ctx, x, in_sum, in_max, *(outputs[4:] if len(outputs) == 6 else ()))
-        return outputs[: self.outputs]
+            self.check(call)  # So that errors name the op that was called.
+            outputs = torch.ops.ascend._softmax_flashv2_forward(*tensors, **ctx.options)
+            save(ctx, *tensors, *outputs[4:])
+            return outputs[: self.outputs]
+        save(ctx, *tensors)
+        return self(call)
 
     def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         # y is recomputed from x: its rounding to 16 bits would spoil the gradient.
@@ -110,24 +91,16 @@ class SoftmaxFlashv2(Operator):
                 x, in_sum, in_max, *for_kernel, *(*grads, None)[:5], **ctx.options
             )
         else:
-            grad_x, *grad_state = Step(x, in_sum, in_max, **ctx.options).gradients(*grads[:5])
+            grad_x, *grad_state = Step(x, in_sum, in_max, **ctx.options).gradients(*grads)
         if in_sum is None:
             return (grad_x,)
         if unread := in_sum.shape[-1] - 1:
             grad_state = [torch.nn.functional.pad(grad, (0, unread)) for grad in grad_state]
         return grad_x, *(grad.to(in_sum.dtype) for grad in grad_state)
 
-    def jvp(self, ctx: Any, *tangents: Any) -> Outputs:
+    def jvp(self, ctx: Any, tangents: Call) -> Outputs:
         x, in_sum, in_max, *_ = saved_primals(ctx)
-        return Step(x, in_sum, in_max, **ctx.options).tangents(*tangents)[: self.outputs]
-
-    def vmap(self, info: Any, in_dims: Any, *tensors: Any, **options: Any) -> tuple[Any, int]:
-        batched: list[Any] = [
-            tensor if tensor is None else batch_first(tensor, dim, info.batch_size)
-            for tensor, dim in zip(tensors, in_dims, strict=True)
-        ]
-        check_rank(self.name, batched[0].dim() - 1, options.get("layout", "nd"))
-        return self.op(*batched, **options), 0
+        return Step(x, in_sum, in_max, **ctx.options).tangents(*tangents[:3])[: self.outputs]
 
 
 @register
@@ -137,7 +110,7 @@ class SoftmaxFlashv2TileMax(SoftmaxFlashv2):
 
 
 @register
-class SoftmaxFlashv2InPlace(SoftmaxFlashv2):
+class SoftmaxFlashv2InPlace(_Step):
     schema = (
         f"softmax_flashv2_(Tensor(a!) x, Tensor(b!) sum, Tensor(c!) max, {_OPTIONS})"
         " -> Tensor exp_max"
@@ -145,62 +118,52 @@ class SoftmaxFlashv2InPlace(SoftmaxFlashv2):
     differentiable = False
     state_prefix = ""
 
-    def fake(self, *tensors: Any, **options: Any) -> Tensor:
-        return _dense_like(tensors[1])
+    def fake(self, call: Call) -> Tensor:
+        return empty(call.sum, call.sum.shape, call.sum.dtype)
 
-    def check_addresses(self, x: Tensor, sum: Tensor, max: Tensor) -> None:
-        check_disjoint(self.name, x=x, sum=sum, max=max)
+    def check_addresses(self, call: Call) -> None:
+        check_disjoint(self.name, x=call.x, sum=call.sum, max=call.max)
 
-    def reference(self, *tensors: Any, **options: Any) -> Tensor:
-        *results, exp_max = super().reference(*tensors, **options)
-        for tensor, result in zip(tensors, results, strict=True):
-            tensor.copy_(result)
-        return exp_max
-
-    def native(self, backend: str, *tensors: Any, **options: Any) -> Tensor:
-        return native.forward_in_place(backend, *tensors, **options)
-
-    def differentiate(self, *tensors: Any, **options: Any) -> Any:
-        for name, tensor in zip(("x", "sum", "max"), tensors, strict=True):
+    def check_derivatives(self, call: Call) -> None:
+        for name, tensor in zip(call._fields, call[:3], strict=False):
             if (tensor.requires_grad and torch.is_grad_enabled()) or private.has_tangent(tensor):
                 raise RuntimeError(
                     f"{self.name} has no derivatives, but {name} requires grad or carries a "
                     "tangent; use softmax_flashv2, or detach it"
                 )
-        return super().differentiate(*tensors, **options)
 
-    def vmap(self, info: Any, in_dims: Any, *tensors: Any, **options: Any) -> tuple[Any, int]:
-        if None in in_dims:
+    def reference(self, call: Call) -> Tensor:
+        *results, exp_max, _ = Step(*call).outputs()
+        for tensor, result in zip(call[:3], results, strict=True):
+            tensor.copy_(result)
+        return exp_max
+
+    def native(self, backend: str, call: Call) -> Tensor:
+        exp_max = self.fake(call)
+        native.forward_in_place(backend, call, exp_max)
+        return exp_max
+
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Any, int]:
+        if None in dims[:3]:
             raise ValueError(
                 f"{self.name}: x, sum and max are written in place, so vmap must batch all three, "
-                f"got in_dims {in_dims}"
+                f"got in_dims {dims[:3]}"
             )
-        return super().vmap(info, in_dims, *tensors, **options)
+        return super().vmap(size, dims, call)
 
 
 @register
-class _Forward(SoftmaxFlashv2TileMax):
-    """The step, and what its backward kernel needs besides the inputs.
-
-    The backend travels as a tensor, so that a compiled backward follows its forward too.
-    """
+class _Forward(ReportsBackend, SoftmaxFlashv2TileMax):
+    """The step, and what its backward kernel needs besides the inputs."""
 
     schema = (
         f"_softmax_flashv2_forward({_ARGUMENTS}) -> ({_RESULTS}, Tensor tile_max, Tensor backend)"
     )
     differentiable = False
 
-    def fake(self, *args: Any, **options: Any) -> Outputs:
-        return *super().fake(*args, **options), args[0].new_empty((), dtype=torch.int32)
-
-    def compute(self, backend: str, *args: Any, **options: Any) -> Outputs:
-        x = args[0]
-        code = CPU_BACKENDS.index(backend) if backend in CPU_BACKENDS else -1
-        return *super().compute(backend, *args, **options), x.new_full((), code, dtype=torch.int32)
-
 
 @register
-class _Backward(Operator):
+class _Backward(FollowsBackend):
     """The state's gradients are [..., M, 1] in the compute type, and empty without a state."""
 
     schema = (
@@ -208,30 +171,20 @@ class _Backward(Operator):
         "Tensor backend, Tensor? grad_y, Tensor? grad_sum, Tensor? grad_max, Tensor? grad_exp_max, "
         "Tensor? grad_tile_max, *, str layout, SymInt? valid_cols) -> (Tensor, Tensor, Tensor)"
     )
-    differentiable = False
 
-    def check(self, *args: Any, **options: Any) -> None:
-        """The forward has checked the inputs, and autograd the gradients."""
+    def fake(self, call: Call) -> Outputs:
+        x, dtype = call.x, compute_dtype(call.x.dtype)
+        shape = (0,) if call.in_sum is None else (*call.in_sum.shape[:-1], 1)
+        return empty(x, x.shape, x.dtype), empty(x, shape, dtype), empty(x, shape, dtype)
 
-    def fake(self, x: Tensor, in_sum: Tensor | None, *rest: Any, **options: Any) -> Outputs:
-        shape = (0,) if in_sum is None else (*in_sum.shape[:-1], 1)
-        grad_in_sum = x.new_empty(shape, dtype=compute_dtype(x.dtype))
-        return _dense_like(x), grad_in_sum, torch.empty_like(grad_in_sum)
+    def reference(self, call: Call) -> Outputs:
+        grad_x, *grad_state = Step(*call[:3], call.layout, call.valid_cols).gradients(
+            call.grad_y, call.grad_sum, call.grad_max, call.grad_exp_max, call.grad_tile_max
+        )
+        stateless = call.in_sum is None
+        return grad_x, *(g.new_empty(0) if stateless else g.contiguous() for g in grad_state)
 
-    def compute(self, backend: str, *args: Any, **options: Any) -> Outputs:
-        x, in_sum, in_max, tile_max, forward_backend, *grads = args
-        if backend != "npu" and x.is_cpu:
-            backend = CPU_BACKENDS[int(forward_backend)]
-        if backend == "reference":
-            grad_x, *grad_state = Step(x, in_sum, in_max, **options).gradients(*grads)
-            return grad_x, *(
-                g.new_empty(0) if in_sum is None else g.contiguous() for g in grad_state
-            )
-        outputs = self.fake(x, in_sum)
-        statistics = tile_max, in_sum, in_max
-        native.backward(backend, x, statistics, grads[0], tuple(grads[1:]), outputs, **options)
+    def native(self, backend: str, call: Call) -> Outputs:
+        outputs = self.fake(call)
+        native.backward(backend, call, *outputs)
         return outputs
-
-
-def _dense_like(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)

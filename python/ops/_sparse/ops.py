@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._runtime.checks import check_device, check_dtype
 from .._runtime.launch import DTYPE_CODES, kernels
-from .._runtime.layout import as_rows
-from .._runtime.registration import Operator, batch_first, register
+from .._runtime.layout import as_rows, empty
+from .._runtime.operator import Call, Operator, batch_first
+from .._runtime.registration import register
 from . import format as stored
 
 OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -21,9 +22,8 @@ _EXACT_COLS = 1024
 
 
 class _SparseOperator(Operator):
-    def vmap(self, info: Any, in_dims: Any, *args: Any, **options: Any) -> tuple[Any, int]:
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Any, int]:
         """Calls the op once for each sample, since a call takes a single weight."""
-        size = info.batch_size
 
         def sample(arg: Any, dim: int | None, i: int) -> Any:
             if dim is None:
@@ -32,7 +32,7 @@ class _SparseOperator(Operator):
             return arg.select(dim, i) if size else arg.sum(dim, dtype=arg.dtype)
 
         results = [
-            self.op(*map(sample, args, in_dims, [i] * len(args)), **options)
+            self(self.Call._make(map(sample, call, dims, [i] * len(call))))
             for i in range(max(size, 1))
         ]
         if isinstance(results[0], Tensor):
@@ -45,19 +45,21 @@ class Pack(_SparseOperator):
     schema = "sparse4to2_pack(Tensor weight) -> (Tensor packed, Tensor index)"
     differentiable = False
 
-    def check(self, weight: Tensor) -> None:
+    def check(self, call: Call) -> None:
+        (weight,) = call
         check_dtype(self.name, "weight", weight, (torch.int8,))
         if weight.dim() != 2:
             raise ValueError(f"{self.name}: weight must be [N, K], got {list(weight.shape)}")
         _check_k(self.name, "weight", weight.shape[1])
 
-    def fake(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def fake(self, call: Call) -> tuple[Tensor, Tensor]:
+        (weight,) = call
         packed_shape, index_shape = stored.stored_shapes(*weight.shape)
         return weight.new_empty(packed_shape), weight.new_empty(index_shape, dtype=torch.uint8)
 
-    def compute(self, backend: str, weight: Tensor) -> tuple[Tensor, Tensor]:
-        stored.check_two_of_four(self.name, "weight", weight, "see sparse4to2_prune")
-        return stored.pack(weight)
+    def compute(self, backend: str, call: Call) -> tuple[Tensor, Tensor]:
+        stored.check_two_of_four(self.name, "weight", call.weight, "see sparse4to2_prune")
+        return stored.pack(call.weight)
 
 
 @register
@@ -65,7 +67,8 @@ class Unpack(_SparseOperator):
     schema = "sparse4to2_unpack(Tensor packed, Tensor index, SymInt n, SymInt k) -> Tensor"
     differentiable = False
 
-    def check(self, packed: Tensor, index: Tensor, n: int, k: int) -> None:
+    def check(self, call: Call) -> None:
+        packed, index, n, k = call
         if n < 0 or k < 0:
             raise ValueError(f"{self.name}: n and k must not be negative, got {n} and {k}")
         _check_stored(self.name, packed, index, n, k)
@@ -75,11 +78,11 @@ class Unpack(_SparseOperator):
                 f"got {index.device}"
             )
 
-    def fake(self, packed: Tensor, index: Tensor, n: int, k: int) -> Tensor:
-        return packed.new_empty((n, k))
+    def fake(self, call: Call) -> Tensor:
+        return call.packed.new_empty((call.n, call.k))
 
-    def compute(self, backend: str, packed: Tensor, index: Tensor, n: int, k: int) -> Tensor:
-        return stored.unpack(packed, index, n, k, torch.int8)
+    def compute(self, backend: str, call: Call) -> Tensor:
+        return stored.unpack(*call, torch.int8)
 
 
 @register
@@ -89,16 +92,8 @@ class QuantMatmul(_SparseOperator):
         "Tensor weight_scale, Tensor? bias=None, *, ScalarType? out_dtype=None) -> Tensor"
     )
 
-    def check(
-        self,
-        x: Tensor,
-        packed: Tensor,
-        index: Tensor,
-        x_scale: Tensor,
-        weight_scale: Tensor,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> None:
+    def check(self, call: Call) -> None:
+        x, packed, index, x_scale, weight_scale, bias, out_dtype = call
         op = self.name
         check_dtype(op, "x", x, (torch.int8,))
         if x.dim() == 0:
@@ -126,21 +121,12 @@ class QuantMatmul(_SparseOperator):
         check_device(op, "x_scale", x_scale, x)
         check_device(op, "weight_scale", weight_scale, x)
 
-    def fake(self, x: Tensor, *rest: Any, out_dtype: torch.dtype | None = None) -> Tensor:
-        weight_scale = rest[3]
-        shape = *x.shape[:-1], weight_scale.shape[0]
-        return x.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+    def fake(self, call: Call) -> Tensor:
+        shape = *call.x.shape[:-1], call.weight_scale.shape[0]
+        return empty(call.x, shape, call.out_dtype or torch.bfloat16)
 
-    def reference(
-        self,
-        x: Tensor,
-        packed: Tensor,
-        index: Tensor,
-        x_scale: Tensor,
-        weight_scale: Tensor,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
+        x, packed, index, x_scale, weight_scale, bias, out_dtype = call
         *leading, k = x.shape
         n = weight_scale.shape[0]
         rows = x.reshape(x.shape[:-1].numel(), k)
@@ -155,18 +141,9 @@ class QuantMatmul(_SparseOperator):
             out += bias
         return out.to(out_dtype or torch.bfloat16).view(*leading, n)
 
-    def native(
-        self,
-        backend: str,
-        x: Tensor,
-        packed: Tensor,
-        index: Tensor,
-        x_scale: Tensor,
-        weight_scale: Tensor,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        out = self.fake(x, packed, index, x_scale, weight_scale, out_dtype=out_dtype)
+    def native(self, backend: str, call: Call) -> Tensor:
+        x, packed, index, x_scale, weight_scale, bias, _ = call
+        out = self.fake(call)
         if out.numel() == 0:
             return out
         n = weight_scale.shape[0]
@@ -192,19 +169,17 @@ class QuantMatmul(_SparseOperator):
         )
         return out
 
-    def vmap(self, info: Any, in_dims: Any, *args: Any, **options: Any) -> tuple[Any, int]:
-        x, packed, index, x_scale, *rest = args
-        x_dim, packed_dim, index_dim, scale_dim, *rest_dims = in_dims
-        if any(dim is not None for dim in (packed_dim, index_dim, *rest_dims)):
-            return super().vmap(info, in_dims, *args, **options)
-        x = batch_first(x, x_dim, info.batch_size)
-        x_scale = batch_first(x_scale, scale_dim, info.batch_size)
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Any, int]:
+        if any(dim is not None for dim in dims._replace(x=None, x_scale=None)):
+            return super().vmap(size, dims, call)
+        x = batch_first(call.x, dims.x, size)
+        x_scale = batch_first(call.x_scale, dims.x_scale, size)
         if x.dim() == 1:
             raise ValueError(f"{self.name}: x must be [..., K], got a scalar")
         _check_x_scale(self.name, x_scale.new_empty(x_scale.shape[1:]), x.shape[1:-1])
-        if all(size == 1 for size in x_scale.shape[1:]):
-            x_scale = x_scale.reshape(info.batch_size, *[1] * (x.dim() - 2)).expand(x.shape[:-1])
-        return self.op(x, packed, index, x_scale, *rest, **options), 0
+        if all(length == 1 for length in x_scale.shape[1:]):
+            x_scale = x_scale.reshape(size, *[1] * (x.dim() - 2)).expand(x.shape[:-1])
+        return self(call._replace(x=x, x_scale=x_scale)), 0
 
 
 def _check_k(op: str, name: str, k: int) -> None:
