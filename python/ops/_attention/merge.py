@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS
-from .inputs import check_tensor
+from .checks import check_tensor
 
 
 def finalize_attention(acc: Tensor, sum: Tensor, max: Tensor) -> tuple[Tensor, Tensor]:

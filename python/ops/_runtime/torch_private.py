@@ -65,6 +65,11 @@ def primal(tensor: Tensor) -> Tensor:
     return torch._unpack_dual(tensor, 0)[0]
 
 
+def dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    """The tensor with this tangent at the innermost level."""
+    return torch._make_dual(primal, tangent, 0)
+
+
 def has_tangent(tensor: Tensor) -> bool:
     # Unpacking is an op, which a tracer would record and Inductor cannot lower.
     return dual_level_active() and torch._unpack_dual(tensor, 0)[1] is not None
@@ -90,6 +95,10 @@ def pin_symbolic_floats(arguments: Sequence[Any]) -> None:
         for symbol in expression.free_symbols:
             if not symbol.is_integer:
                 TensorifyState.specialize(symbol.name)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
 
 
 def run_while_tracing(function: _F) -> _F:

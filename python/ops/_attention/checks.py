@@ -1,0 +1,189 @@
+"""Checks the arguments of fused_attention, once for every backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import FLOATS, check_dtype, compute_dtype
+from .problem import Problem
+
+OP = "fused_attention"
+MAX_TOKENS = 1 << 30  # kMaxAttentionTokens
+_INDEX = (torch.int32,)
+
+
+def check_problem(p: Problem) -> None:
+    """What shapes and numbers can tell. It adds no guard on a symbolic length."""
+    query, key, value = p.query, p.key, p.value
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+        raise shape_error(OP, "query, key and value must be [batch, heads, tokens, width]", *p[:3])
+    dtype, device = query.dtype, query.device
+    if not (dtype in FLOATS and key.dtype is value.dtype is dtype):
+        check_dtype(OP, "query", query, FLOATS)
+        raise dtype_error(OP, query, key, value)
+    if not key.device == value.device == device:
+        check_beside(OP, "key", key, query)
+        check_beside(OP, "value", value, query)
+    batch, heads, tokens, width = q_shape
+    key_batch, key_heads, key_tokens, key_width = k_shape
+    if key_width != width:
+        raise shape_error(OP, "query and key must have one width", query, key, value)
+    if v_shape[0] != key_batch or v_shape[1] != key_heads or v_shape[2] != key_tokens:
+        raise shape_error(OP, "key and value must differ in width alone", query, key, value)
+    if heads % key_heads if key_heads else heads:
+        raise shape_error(OP, "key's heads must divide query's", query, key, value)
+
+    if p.ragged:
+        _check_ranges(p)
+    elif key_batch != batch:
+        raise shape_error(OP, "query and key must have one batch size", query, key, value)
+    if p.mask is not None:
+        _check_broadcast("mask", p.mask, p, (batch, heads, tokens, p.slots), (torch.bool, *FLOATS))
+    if p.sinks is not None:
+        check_shape(OP, "sinks", p.sinks, query, (heads,))
+    if p.alibi_slopes is not None:
+        _check_broadcast("alibi_slopes", p.alibi_slopes, p, (p.sequences, heads), FLOATS)
+    if p.scale is not None and not -math.inf < p.scale < math.inf:
+        raise ValueError(f"{OP}: scale must be finite, got {p.scale}")
+    if p.softcap is not None and not 0 < p.softcap < math.inf:
+        raise ValueError(f"{OP}: softcap must be positive and finite, or None, got {p.softcap}")
+    if p.dropout_seeds is not None:
+        check_shape(OP, "dropout_seeds", p.dropout_seeds, query, (batch,), _INDEX)
+        check_probability(OP, p.dropout_p)
+    elif p.dropout_p:
+        raise ValueError(f"{OP}: dropout_p={p.dropout_p} needs dropout_seeds")
+
+
+def check_backward(
+    p: Problem,
+    out: Tensor,
+    lse: Tensor,
+    backend: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    mask_grad: bool,
+    alibi_grad: bool,
+) -> None:
+    check_problem(p)
+    op, query, rows = f"{OP}_backward", p.query, tuple(p.query.shape[:3])
+    for name, tensor in (("out", out), ("grad_out", grad_out)):
+        check_shape(op, name, tensor, query, (*rows, p.value.shape[3]), (query.dtype,))
+    for name, statistic in (("lse", lse), ("grad_lse", grad_lse)):
+        if statistic is not None:
+            check_shape(op, name, statistic, query, rows, (compute_dtype(query.dtype),))
+    if mask_grad and (p.mask is None or p.mask.dtype == torch.bool):
+        raise ValueError(f"{op}: mask_grad needs an additive mask")
+    if alibi_grad and p.alibi_slopes is None:
+        raise ValueError(f"{op}: alibi_grad needs alibi_slopes")
+
+
+def check_size(p: Problem) -> None:
+    """For real tensors alone: on a symbolic length the limit would become a guard."""
+    if p.query.shape[2] > MAX_TOKENS or p.slots > MAX_TOKENS:
+        raise ValueError(
+            f"{OP}: there may be at most 2^30 queries and 2^30 keys in a row, "
+            f"got {p.query.shape[2]} and {p.slots}"
+        )
+
+
+def _check_ranges(p: Problem) -> None:
+    query, key, value = p[:3]
+    if p.query_bounds is not None:
+        check_beside(OP, "query_bounds", p.query_bounds, query, _INDEX)
+        if p.query_bounds.dim() != 1 or p.query_bounds.shape[0] == 0:
+            got = list(p.query_bounds.shape)
+            raise ValueError(f"{OP}: query_bounds must have shape [sequences + 1], got {got}")
+        if query.shape[0] != 1:
+            raise shape_error(OP, "packed queries must have a batch of 1", query, key, value)
+    count = p.sequences
+    if p.key_bounds is not None:
+        check_shape(OP, "key_bounds", p.key_bounds, query, (count + 1,), _INDEX)
+        if not (p.key_begins is None and p.key_ends is None and p.block_table is None):
+            raise ValueError(f"{OP}: key_bounds excludes key_begins, key_ends and block_table")
+        if key.shape[0] != 1:
+            raise shape_error(OP, "packed keys must have a batch of 1", query, key, value)
+        return
+    if p.key_begins is not None:
+        check_shape(OP, "key_begins", p.key_begins, query, (count,), _INDEX)
+    if p.key_ends is not None:
+        check_shape(OP, "key_ends", p.key_ends, query, (count,), _INDEX)
+    if p.block_table is not None:
+        check_beside(OP, "block_table", p.block_table, query, _INDEX)
+        if p.block_table.dim() != 2 or p.block_table.shape[0] != count:
+            got = list(p.block_table.shape)
+            raise ValueError(f"{OP}: block_table must have shape [{count}, pages], got {got}")
+    elif key.shape[0] != count:
+        raise shape_error(OP, f"key must have a batch entry for each of {count} sequences", *p[:3])
+
+
+def _check_broadcast(
+    name: str, tensor: Tensor, p: Problem, full: Sequence[int], dtypes: Sequence[torch.dtype]
+) -> None:
+    check_beside(OP, name, tensor, p.query, dtypes)
+    if tensor.dim() != len(full) or not broadcasts(tensor.shape, full):
+        raise ValueError(
+            f"{OP}: {name} must have {len(full)} axes and broadcast to {list(full)}, "
+            f"got {list(tensor.shape)}"
+        )
+
+
+def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    missing = len(full) - len(shape)  # torch 2.7 cannot trace a zip of unequal lengths.
+    return missing >= 0 and all(n == 1 or n == full[missing + i] for i, n in enumerate(shape))
+
+
+def check_tensor(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: {name} must be a Tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        got = "a nested tensor" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{op}: {name} must be dense, got {got}")
+    check_dtype(op, name, tensor, dtypes)
+
+
+def check_beside(
+    op: str, name: str, tensor: Tensor, query: Tensor, dtypes: Sequence[torch.dtype] = FLOATS
+) -> None:
+    check_tensor(op, name, tensor, dtypes)
+    if tensor.device != query.device:
+        raise ValueError(
+            f"{op}: {name} must be on query's device, {query.device}, got {tensor.device}"
+        )
+
+
+def check_shape(
+    op: str,
+    name: str,
+    tensor: Tensor,
+    query: Tensor,
+    shape: tuple[Any, ...],
+    dtypes: Sequence[torch.dtype] = FLOATS,
+) -> None:
+    check_beside(op, name, tensor, query, dtypes)
+    if tensor.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def check_probability(op: str, dropout_p: float) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"{op}: dropout_p must be from 0 to 1, got {dropout_p}")
+
+
+def dtype_error(op: str, query: Tensor, key: Tensor, value: Tensor) -> TypeError:
+    return TypeError(
+        f"{op}: query, key and value must have one dtype, "
+        f"got {query.dtype}, {key.dtype} and {value.dtype}"
+    )
+
+
+def shape_error(op: str, rule: str, query: Tensor, key: Tensor, value: Tensor) -> ValueError:
+    return ValueError(
+        f"{op}: {rule}, got query {list(query.shape)}, key {list(key.shape)} "
+        f"and value {list(value.shape)}"
+    )

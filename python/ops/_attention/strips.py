@@ -1,0 +1,97 @@
+"""Cuts the scores into strips of some heads by some rows, and each strip into its visible tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .problem import Problem
+from .sequences import read_spans
+
+ALL = slice(None)
+
+
+class TileShape(NamedTuple):
+    """Upper limits."""
+
+    heads: int  # key heads, of all batch entries together
+    rows: int
+    cols: int
+
+
+class Strip(NamedTuple):
+    sequences: slice
+    key_heads: slice
+    rows: slice  # tokens of query
+    tiles: list[slice]  # slots. There is at least one, so that the loops need no special case.
+    origin: int = 0  # A score lies on the diagonal slot - token - origin.
+
+    def queries(self, p: Problem) -> tuple[slice, slice, slice]:
+        """Indexes the strip in query, out or lse."""
+        heads = slice(self.key_heads.start * p.groups, self.key_heads.stop * p.groups)
+        return self.sequences if p.query_bounds is None else ALL, heads, self.rows
+
+    def keys(self, p: Problem, cols: slice) -> tuple[slice, slice, slice]:
+        """Indexes a tile in the rows of slots."""
+        return self.sequences if p.key_bounds is None else ALL, self.key_heads, cols
+
+
+def tile_shape(p: Problem, split_heads: bool = True) -> TileShape:
+    heads = max((1 if p.ragged else p.sequences) * p.key.shape[1], 1)
+    if torch.compiler.is_compiling():  # The loops are unrolled, so each tile costs compile time.
+        return TileShape(heads, 1024, max(p.slots, 1))
+    if p.query.is_cpu:
+        # Scores should stay in cache between the matmuls. Tall tiles multiply faster, but waste
+        # more work along a diagonal.
+        banded = p.min_diagonal is not None or p.max_diagonal is not None
+        budget, rows = 1 << 20, max(64, (256 if banded else 1024) // p.groups)
+    else:
+        budget, rows = 1 << 25, 1024  # Each launch needs enough work to pay for itself.
+    rows, cols = max(min(rows, p.query.shape[2]), 1), max(min(p.slots, 512), 1)
+    if split_heads:
+        heads = min(heads, max(budget // (cols * _height(p, rows)), 1))
+    rows = min(rows, max(64, budget // (heads * p.groups * cols)))
+    return TileShape(heads, rows, max(256, budget // (heads * _height(p, rows))))
+
+
+def _height(p: Problem, rows: int) -> int:
+    """Numbers held for each key: its scores, or for few queries its own widened copy."""
+    return max(rows * p.groups, p.key.shape[3])
+
+
+def cut(p: Problem, shape: TileShape) -> Iterator[Strip]:
+    key_heads = p.key.shape[1]
+    if p.ragged:
+        runs = [
+            (slice(n, n + 1), *spans) for n, spans in enumerate(zip(*read_spans(p), strict=True))
+        ]
+    else:
+        batches = pieces(0, p.sequences, max(shape.heads // max(key_heads, 1), 1))
+        runs = [(batch, (0, p.query.shape[2]), (0, p.slots)) for batch in batches]
+    for sequences, (top, bottom), (begin, end) in runs:
+        origin = end - bottom if p.align_ends else begin - top
+        for heads in pieces(0, key_heads, shape.heads):
+            for rows in pieces(top, bottom, shape.rows):
+                start, stop = begin, end
+                if p.min_diagonal is not None:
+                    start = max(begin, rows.start + origin + p.min_diagonal)
+                if p.max_diagonal is not None:
+                    stop = min(end, rows.stop + origin + p.max_diagonal)
+                yield Strip(sequences, heads, rows, pieces(start, stop, shape.cols), origin)
+
+
+def pieces(start: int, stop: int, most: int) -> list[slice]:
+    """An empty range gives one empty piece."""
+    return [slice(at, min(at + most, stop)) for at in range(start, stop, most)] or [slice(0, 0)]
+
+
+def broadcast_index(shape: Any, index: tuple[slice, ...]) -> tuple[slice, ...]:
+    """`index`, for a tensor whose axes of size 1 are to broadcast."""
+    return tuple([ALL if shape[axis] == 1 else part for axis, part in enumerate(index)])
+
+
+def positions(part: slice, like: Tensor) -> Tensor:
+    return torch.arange(part.start, part.stop, device=like.device)
