@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.launch import DTYPE_CODES, kernels
+from .._runtime.libraries import loaded
 from .checks import check_size
 from .problem import Gradients, Problem
 from .sequences import read_spans
@@ -21,7 +22,7 @@ def serves(backend: str, p: Problem, entry: str = "attention") -> bool:
     query, value, mask = p.query, p.value, p.mask
     if backend == "reference" or p.dropout_seeds is not None:
         return False
-    if not hasattr(kernels[backend], entry):
+    if not hasattr(loaded[backend], f"ascend_ops_{entry}"):
         return False
     if not (query.numel() and value.numel() and (not p.ragged or (p.sequences and p.slots))):
         return False
