@@ -128,6 +128,9 @@ void Core::Finish() const {
     }
   }
   if (atomic_add) FailAt(chip.grid.call, Rule::kFlag, {"SetAtomicAdd is left on"});
+  if (vector.mask.counter_mode) {
+    FailAt(chip.grid.call, Rule::kFlag, {"SetMaskCount is left on; end with SetMaskNorm"});
+  }
 }
 
 void Core::CheckOperand(const char* name, const Local& tensor, Memory memory, int alignment) const {

@@ -11,6 +11,7 @@
 #include "sim/instruction.h"
 #include "sim/local_memory.h"
 #include "sim/queues.h"
+#include "sim/registers.h"
 #include "sim/violation.h"
 
 namespace ascend_ops::sim {
@@ -69,6 +70,7 @@ class Core {
   std::vector<Instruction> log;
   std::vector<Clock> other_cores;  // By number: what cross-core flags have shown to be finished.
   Allocator allocator;
+  VectorRegisters vector;
   std::optional<Type> atomic_add;
   uint64_t pad_value = 0;   // From SetPadValue or the last padded copy.
   int pad_value_bytes = 0;  // 0 unless it is from SetPadValue.

@@ -59,6 +59,10 @@ inline void SpreadPoison(uint8_t* out, const uint8_t* a, const uint8_t* b, int64
   }
 }
 
+inline int NibbleAt(const uint8_t* bytes, int64_t index) {
+  return bytes[index / 2] >> index % 2 * 4 & 15;
+}
+
 inline bool BitAt(const uint8_t* bytes, int64_t index) { return bytes[index / 8] >> index % 8 & 1; }
 
 }  // namespace ascend_ops::sim

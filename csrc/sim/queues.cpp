@@ -112,6 +112,18 @@ void Allocator::CheckAlive(const char* name, const Local& tensor) const {
   }
 }
 
+Local Allocator::TensorAt(Memory memory, Type type, uint64_t address) const {
+  const int64_t at = std::min<uint64_t>(address, INT32_MAX);
+  Local tensor{memory, type, -1, 0, at, used[static_cast<int>(memory)]};
+  for (size_t i = first_live_buffer; i < buffers.size(); ++i) {
+    const Local& each = buffers[i].tensor;
+    if (each.memory != memory || at < each.begin || at >= each.end) continue;
+    tensor = {memory, type, each.buffer, each.begin, at, each.end};
+    if (buffers[i].state != State::kFree) break;
+  }
+  return tensor;
+}
+
 void Allocator::ReserveSelectScratch() {
   uses_select_scratch = true;
   Claim(*this, Memory::kUb, 0);
@@ -121,6 +133,7 @@ void ResetCoreState(const Call& call) {
   Core& core = Enter(call);
   core.allocator.state_was_reset = true;
   core.atomic_add.reset();
+  core.vector.mask = {};
 }
 
 Local PlaceTensor(const Call& call, TPosition position, int64_t address, int64_t bytes) {

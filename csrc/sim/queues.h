@@ -30,6 +30,8 @@ struct Allocator {
   };
 
   void CheckAlive(const char* name, const Local& tensor) const;
+  // For an operand given by GetPhyAddr: the rest of the live buffer there, or else of the memory.
+  Local TensorAt(Memory memory, Type type, uint64_t address) const;
   // Notes that Select's scratch space is in use, and refuses buffers that reach into it.
   void ReserveSelectScratch();
 

@@ -41,9 +41,9 @@ std::string Describe(const Call& call) {
 }
 
 const char* NameOf(Type type) {
-  constexpr const char* kNames[] = {"int8_t",  "uint8_t",    "int16_t", "uint16_t",
-                                    "int32_t", "uint32_t",   "int64_t", "uint64_t",
-                                    "half",    "bfloat16_t", "float",   "double"};
+  constexpr const char* kNames[] = {"int8_t",   "uint8_t", "int16_t",  "uint16_t", "int32_t",
+                                    "uint32_t", "int64_t", "uint64_t", "half",     "bfloat16_t",
+                                    "float",    "double",  "int4b_t"};
   return kNames[static_cast<int>(type)];
 }
 

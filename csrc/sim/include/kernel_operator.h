@@ -9,6 +9,9 @@
 #include "model/cube.h"
 #include "model/launch.h"
 #include "model/pipe.h"
+#include "model/rearrange.h"
+#include "model/reduce.h"
+#include "model/select.h"
 #include "model/tensor.h"
 #include "model/vector.h"
 

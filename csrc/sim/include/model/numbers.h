@@ -47,12 +47,25 @@ struct Float16 {
   template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T>>>
   Float16(T value) : bits(Narrow(static_cast<float>(value))) {}
   operator float() const { return Widen(bits); }
+  Float16& operator+=(float other) { return *this = *this + other; }
+  Float16& operator-=(float other) { return *this = *this - other; }
+  Float16& operator*=(float other) { return *this = *this * other; }
+  Float16& operator/=(float other) { return *this = *this / other; }
 
   uint16_t bits;
 };
 
 using Half = Float16<HalfToFloat, FloatToHalf>;
 using Bfloat = Float16<BfloatToFloat, FloatToBfloat>;
+
+// Two to a byte, the first in the low bits. As in CANN, its sizeof is 1.
+struct Int4 {
+  Int4() = default;
+  Int4(int value) : bits(value & 15) {}
+  operator int() const { return (bits ^ 8) - 8; }
+
+  uint8_t bits;
+};
 
 enum class Type : uint8_t {
   kInt8,
@@ -67,12 +80,15 @@ enum class Type : uint8_t {
   kBfloat,
   kFloat,
   kDouble,
+  kInt4,
 };
 
 constexpr int SizeOf(Type type) {
-  constexpr int kSizes[] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
+  constexpr int kSizes[] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1};
   return kSizes[static_cast<int>(type)];
 }
+
+constexpr int BitsIn(Type type) { return type == Type::kInt4 ? 4 : 8 * SizeOf(type); }
 
 template <typename T>
 constexpr Type TypeOf() {
@@ -80,10 +96,17 @@ constexpr Type TypeOf() {
     return static_cast<Type>(2 * __builtin_ctz(sizeof(T)) + std::is_unsigned_v<T>);
   } else if constexpr (std::is_floating_point_v<T>) {
     return sizeof(T) == 4 ? Type::kFloat : Type::kDouble;
+  } else if constexpr (std::is_same_v<T, Int4>) {
+    return Type::kInt4;
   } else {
     static_assert(std::is_same_v<T, Half> || std::is_same_v<T, Bfloat>, "not an element type");
     return std::is_same_v<T, Half> ? Type::kHalf : Type::kBfloat;
   }
+}
+
+template <typename T>
+constexpr int64_t BytesOf(int64_t count) {
+  return std::is_same_v<T, Int4> ? count / 2 : count * int64_t{sizeof(T)};
 }
 
 // A scalar operand of any element type, in the low bytes.
@@ -116,6 +139,8 @@ using half = ascend_ops::sim::Half;
 using bfloat16_t = ascend_ops::sim::Bfloat;
 
 namespace AscendC {
+
+using int4b_t = ascend_ops::sim::Int4;
 
 inline float ToFloat(const bfloat16_t& value) { return value; }
 inline bfloat16_t ToBfloat16(const float& value) { return value; }

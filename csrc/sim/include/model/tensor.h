@@ -89,6 +89,8 @@ class LocalTensor {
     return LocalTensor<U>(view_);
   }
   uint32_t GetSize() const { return (view_.end - view_.address) / sizeof(T); }
+  // An offset in the tensor's memory, as on the device.
+  uint64_t GetPhyAddr(int64_t offset = 0) const { return (*this)[offset].view_.address; }
   T GetValue(int64_t index, sim::Site site = sim::Here()) const {
     return sim::FromBits<T>(sim::ReadScalar({"GetValue", site}, (*this)[index].view_));
   }

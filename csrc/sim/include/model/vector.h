@@ -1,70 +1,79 @@
-// The vector unit's calls. Most have a form with a count, and one with a mask and repeats.
+// The vector unit's mask and arithmetic. Most calls have a form with a count, and one with a mask
+// and repeats.
 #pragma once
 
 #include "model/vector_operands.h"
 
-#define ASCEND_SIM_BINARY(Name)                                                                    \
-  template <typename T>                                                                            \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, const LocalTensor<T>& b,           \
-            int64_t count, sim::Site site = sim::Here()) {                                         \
-    sim::Elementwise({#Name, site}, sim::Op::k##Name, dst, a, b, sim::Extent(count));              \
-  }                                                                                                \
-  template <typename T>                                                                            \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, const LocalTensor<T>& b,           \
-            sim::Mask mask, int64_t repeats, const BinaryRepeatParams& p,                          \
-            sim::Site site = sim::Here()) {                                                        \
-    sim::Elementwise({#Name, site}, sim::Op::k##Name, {dst, p.dstBlkStride, p.dstRepStride},       \
-                     {a, p.src0BlkStride, p.src0RepStride}, {b, p.src1BlkStride, p.src1RepStride}, \
-                     {mask, repeats});                                                             \
+// `Run` is Elementwise or MultiplyAdd. `U`, the sources' type, is T unless the head declares it.
+#define ASCEND_SIM_TWO_TENSORS(Name, Run, op, U, ...)                                      \
+  template <__VA_ARGS__>                                                                   \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<U>& a, const LocalTensor<U>& b,   \
+            int64_t count, sim::Site site = sim::Here()) {                                 \
+    sim::Run({#Name, site}, sim::op, dst, a, b, sim::Counted(count));                      \
+  }                                                                                        \
+  template <__VA_ARGS__, bool kSetMask = true>                                             \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<U>& a, const LocalTensor<U>& b,   \
+            sim::Mask mask, int64_t repeats, const BinaryRepeatParams& p,                  \
+            sim::Site site = sim::Here()) {                                                \
+    sim::Run({#Name, site}, sim::op, {dst, p.dstBlkStride, p.dstRepStride},                \
+             {a, p.src0BlkStride, p.src0RepStride}, {b, p.src1BlkStride, p.src1RepStride}, \
+             {mask, repeats, kSetMask});                                                   \
   }
 
-#define ASCEND_SIM_WITH_SCALAR(Name, op)                                                       \
-  template <typename T>                                                                        \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, const T& b, int64_t count,     \
+#define ASCEND_SIM_TENSOR_AND_SCALAR(Name, Run, op, U, ...)                                    \
+  template <__VA_ARGS__, bool kSetMask = true>                                                 \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<U>& a, const U& b, int64_t count,     \
             sim::Site site = sim::Here()) {                                                    \
-    sim::Elementwise({#Name, site}, sim::Op::op, dst, a, sim::Operand(b), sim::Extent(count)); \
+    sim::Run({#Name, site}, sim::op, dst, a, sim::Operand(b), sim::Counted(count, kSetMask));  \
   }                                                                                            \
-  template <typename T>                                                                        \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, const T& b, sim::Mask mask,    \
+  template <__VA_ARGS__, bool kSetMask = true>                                                 \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<U>& a, const U& b, sim::Mask mask,    \
             int64_t repeats, const UnaryRepeatParams& p, sim::Site site = sim::Here()) {       \
-    sim::Elementwise({#Name, site}, sim::Op::op, {dst, p.dstBlkStride, p.dstRepStride},        \
-                     {a, p.srcBlkStride, p.srcRepStride}, sim::Operand(b), {mask, repeats});   \
+    sim::Run({#Name, site}, sim::op, {dst, p.dstBlkStride, p.dstRepStride},                    \
+             {a, p.srcBlkStride, p.srcRepStride}, sim::Operand(b), {mask, repeats, kSetMask}); \
   }
+
+#define ASCEND_SIM_BINARY(Name) \
+  ASCEND_SIM_TWO_TENSORS(Name, Elementwise, Op::k##Name, T, typename T)
+#define ASCEND_SIM_WITH_SCALAR(Name, op) \
+  ASCEND_SIM_TENSOR_AND_SCALAR(Name, Elementwise, Op::op, T, typename T)
 
 #define ASCEND_SIM_UNARY(Name)                                                                   \
   template <typename T>                                                                          \
   void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, int64_t count,                   \
             sim::Site site = sim::Here()) {                                                      \
     sim::Elementwise({#Name, site}, sim::Op::k##Name, dst, a, sim::Operand(T{}),                 \
-                     sim::Extent(count));                                                        \
+                     sim::Counted(count));                                                       \
   }                                                                                              \
-  template <typename T>                                                                          \
+  template <typename T, bool kSetMask = true>                                                    \
   void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, sim::Mask mask, int64_t repeats, \
             const UnaryRepeatParams& p, sim::Site site = sim::Here()) {                          \
     sim::Elementwise({#Name, site}, sim::Op::k##Name, {dst, p.dstBlkStride, p.dstRepStride},     \
-                     {a, p.srcBlkStride, p.srcRepStride}, sim::Operand(T{}), {mask, repeats});   \
-  }
-
-#define ASCEND_SIM_WHOLE_EXTREME(Name, op)                                                         \
-  template <typename T>                                                                            \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, sim::Mask mask, int64_t repeats, \
-            int64_t dst_repeat, int64_t src_block, int64_t src_repeat,                             \
-            ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX, sim::Site site = sim::Here()) {    \
-    sim::ReduceRepeats({#Name, site}, sim::Op::op, {dst, 1, dst_repeat},                           \
-                       {src, src_block, src_repeat}, order, {mask, repeats});                      \
-  }
-
-// Unlike WholeReduce, these take the repeats before the mask.
-#define ASCEND_SIM_BLOCK_REDUCE(Name, op)                                                          \
-  template <typename T>                                                                            \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int64_t repeats, sim::Mask mask, \
-            int64_t dst_repeat, int64_t src_block, int64_t src_repeat,                             \
-            sim::Site site = sim::Here()) {                                                        \
-    sim::ReduceBlocks({#Name, site}, sim::Op::op, {dst, 1, dst_repeat},                            \
-                      {src, src_block, src_repeat}, {mask, repeats});                              \
+                     {a, p.srcBlkStride, p.srcRepStride}, sim::Operand(T{}),                     \
+                     {mask, repeats, kSetMask});                                                 \
   }
 
 namespace AscendC {
+
+inline void SetMaskCount(sim::Site site = sim::Here()) {
+  sim::SetMaskMode({"SetMaskCount", site}, MaskMode::COUNTER);
+}
+
+inline void SetMaskNorm(sim::Site site = sim::Here()) {
+  sim::SetMaskMode({"SetMaskNorm", site}, MaskMode::NORMAL);
+}
+
+template <typename T, MaskMode kMode = MaskMode::NORMAL>
+void SetVectorMask(uint64_t high, uint64_t low, sim::Site site = sim::Here()) {
+  sim::SetMaskBits({"SetVectorMask", site}, kMode, sizeof(T), high, low);
+}
+
+template <typename T, MaskMode kMode = MaskMode::NORMAL>
+void SetVectorMask(int64_t length, sim::Site site = sim::Here()) {
+  sim::SetMaskLength({"SetVectorMask", site}, kMode, sizeof(T), length);
+}
+
+inline void ResetMask(sim::Site site = sim::Here()) { sim::ResetMaskBits({"ResetMask", site}); }
 
 ASCEND_SIM_BINARY(Add)
 ASCEND_SIM_BINARY(Sub)
@@ -74,174 +83,51 @@ ASCEND_SIM_BINARY(Max)
 ASCEND_SIM_BINARY(Min)
 ASCEND_SIM_BINARY(And)
 ASCEND_SIM_BINARY(Or)
+ASCEND_SIM_BINARY(AddRelu)
+ASCEND_SIM_BINARY(SubRelu)
 ASCEND_SIM_WITH_SCALAR(Adds, kAdd)
 ASCEND_SIM_WITH_SCALAR(Muls, kMul)
 ASCEND_SIM_WITH_SCALAR(Maxs, kMax)
 ASCEND_SIM_WITH_SCALAR(Mins, kMin)
 ASCEND_SIM_WITH_SCALAR(ShiftLeft, kShiftLeft)
 ASCEND_SIM_WITH_SCALAR(ShiftRight, kShiftRight)
+ASCEND_SIM_WITH_SCALAR(LeakyRelu, kLeakyRelu)
 ASCEND_SIM_UNARY(Exp)
 ASCEND_SIM_UNARY(Ln)
 ASCEND_SIM_UNARY(Sqrt)
+ASCEND_SIM_UNARY(Rsqrt)
+ASCEND_SIM_UNARY(Reciprocal)
 ASCEND_SIM_UNARY(Abs)
 ASCEND_SIM_UNARY(Not)
 ASCEND_SIM_UNARY(Relu)
-ASCEND_SIM_WHOLE_EXTREME(WholeReduceMax, kMax)
-ASCEND_SIM_WHOLE_EXTREME(WholeReduceMin, kMin)
-ASCEND_SIM_BLOCK_REDUCE(BlockReduceSum, kAdd)
-ASCEND_SIM_BLOCK_REDUCE(BlockReduceMax, kMax)
-ASCEND_SIM_BLOCK_REDUCE(BlockReduceMin, kMin)
-
-template <typename T>
-void WholeReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, sim::Mask mask,
-                    int64_t repeats, int64_t dst_repeat, int64_t src_block, int64_t src_repeat,
-                    sim::Site site = sim::Here()) {
-  sim::ReduceRepeats({"WholeReduceSum", site}, sim::Op::kAdd, {dst, 1, dst_repeat},
-                     {src, src_block, src_repeat}, ReduceOrder::ORDER_ONLY_VALUE, {mask, repeats});
-}
+ASCEND_SIM_TENSOR_AND_SCALAR(Axpy, MultiplyAdd, Fusion::kIntoDst, U, typename T, typename U)
+ASCEND_SIM_TWO_TENSORS(MulAddDst, MultiplyAdd, Fusion::kIntoDst, U, typename T, typename U)
+ASCEND_SIM_TWO_TENSORS(FusedMulAdd, MultiplyAdd, Fusion::kTimesDst, T, typename T)
+ASCEND_SIM_TWO_TENSORS(MulAddRelu, MultiplyAdd, Fusion::kTimesDstRelu, T, typename T)
+ASCEND_SIM_TWO_TENSORS(FusedMulAddRelu, MultiplyAdd, Fusion::kTimesDstRelu, T, typename T)
 
 template <typename T, typename U>
 void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, int64_t count,
           sim::Site site = sim::Here()) {
-  sim::Convert({"Cast", site}, dst, src, mode, sim::Extent(count));
+  sim::Convert({"Cast", site}, dst, src, mode, sim::Counted(count));
 }
 
-template <typename T, typename U>
+template <typename T, typename U, bool kSetMask = true>
 void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, sim::Mask mask,
           int64_t repeats, const UnaryRepeatParams& p, sim::Site site = sim::Here()) {
   sim::Convert({"Cast", site}, {dst, p.dstBlkStride, p.dstRepStride},
-               {src, p.srcBlkStride, p.srcRepStride}, mode, {mask, repeats});
+               {src, p.srcBlkStride, p.srcRepStride}, mode, {mask, repeats, kSetMask});
 }
 
-template <typename T, typename U>
-void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& a, const LocalTensor<T>& b,
-             CMPMODE mode, int64_t count, sim::Site site = sim::Here()) {
-  sim::CompareLanes({"Compare", site}, dst.view(), a, b, mode, sim::Extent(count));
-}
-
-template <typename T, typename U>
-void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& a, const LocalTensor<T>& b,
-             CMPMODE mode, sim::Mask mask, int64_t repeats, const BinaryRepeatParams& p,
-             sim::Site site = sim::Here()) {
-  sim::CompareLanes({"Compare", site}, dst.view(), {a, p.src0BlkStride, p.src0RepStride},
-                    {b, p.src1BlkStride, p.src1RepStride}, mode, {mask, repeats});
-}
-
-template <typename T, typename U>
-void CompareScalar(const LocalTensor<U>& dst, const LocalTensor<T>& a, T b, CMPMODE mode,
-                   int64_t count, sim::Site site = sim::Here()) {
-  sim::CompareLanes({"CompareScalar", site}, dst.view(), a, sim::Operand(b), mode,
-                    sim::Extent(count));
-}
-
-template <typename T, typename U>
-void CompareScalar(const LocalTensor<U>& dst, const LocalTensor<T>& a, T b, CMPMODE mode,
-                   sim::Mask mask, int64_t repeats, const UnaryRepeatParams& p,
-                   sim::Site site = sim::Here()) {
-  sim::CompareLanes({"CompareScalar", site}, dst.view(), {a, p.srcBlkStride, p.srcRepStride},
-                    sim::Operand(b), mode, {mask, repeats});
-}
-
-template <typename T, typename U>
-void Select(const LocalTensor<T>& dst, const LocalTensor<U>& choice, const LocalTensor<T>& a,
-            const LocalTensor<T>& b, SELMODE mode, int64_t count, sim::Site site = sim::Here()) {
-  sim::SelectLanes({"Select", site}, dst, choice.view(), a, b, mode, sim::Extent(count));
-}
-
-template <typename T, typename U>
-void Select(const LocalTensor<T>& dst, const LocalTensor<U>& choice, const LocalTensor<T>& a, T b,
-            SELMODE mode, int64_t count, sim::Site site = sim::Here()) {
-  sim::SelectLanes({"Select", site}, dst, choice.view(), a, sim::Operand(b), mode,
-                   sim::Extent(count));
-}
-
-template <typename T, typename U>
-void Select(const LocalTensor<T>& dst, const LocalTensor<U>& choice, const LocalTensor<T>& a,
-            const LocalTensor<T>& b, SELMODE mode, sim::Mask mask, int64_t repeats,
-            const BinaryRepeatParams& p, sim::Site site = sim::Here()) {
-  sim::SelectLanes({"Select", site}, {dst, p.dstBlkStride, p.dstRepStride}, choice.view(),
-                   {a, p.src0BlkStride, p.src0RepStride}, {b, p.src1BlkStride, p.src1RepStride},
-                   mode, {mask, repeats});
-}
-
-template <typename T, typename U>
-void Select(const LocalTensor<T>& dst, const LocalTensor<U>& choice, const LocalTensor<T>& a, T b,
-            SELMODE mode, sim::Mask mask, int64_t repeats, const BinaryRepeatParams& p,
-            sim::Site site = sim::Here()) {
-  sim::SelectLanes({"Select", site}, {dst, p.dstBlkStride, p.dstRepStride}, choice.view(),
-                   {a, p.src0BlkStride, p.src0RepStride}, sim::Operand(b), mode, {mask, repeats});
-}
-
-template <typename T>
-void Duplicate(const LocalTensor<T>& dst, const T& value, int64_t count,
-               sim::Site site = sim::Here()) {
-  sim::MoveLanes({"Duplicate", site}, dst, sim::Operand(value), sim::Extent(count));
-}
-
-template <typename T>
-void Duplicate(const LocalTensor<T>& dst, const T& value, sim::Mask mask, int64_t repeats,
-               int64_t dst_block, int64_t dst_repeat, sim::Site site = sim::Here()) {
-  sim::MoveLanes({"Duplicate", site}, {dst, dst_block, dst_repeat}, sim::Operand(value),
-                 {mask, repeats});
-}
-
-template <typename T>
-void Copy(const LocalTensor<T>& dst, const LocalTensor<T>& src, sim::Mask mask, int64_t repeats,
-          const CopyRepeatParams& p, sim::Site site = sim::Here()) {
-  sim::MoveLanes({"Copy", site}, {dst, p.dstStride, p.dstRepeatSize},
-                 {src, p.srcStride, p.srcRepeatSize}, {mask, repeats});
-}
-
-template <typename T>
-void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, int64_t repeats,
-          const BrcbRepeatParams& p, sim::Site site = sim::Here()) {
-  sim::BroadcastToBlocks({"Brcb", site}, {dst, p.dstBlkStride, p.dstRepStride}, src.view(),
-                         repeats);
-}
-
-template <typename T>
-void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src,
-            const LocalTensor<uint32_t>& offsets, int64_t base, int64_t count,
-            sim::Site site = sim::Here()) {
-  sim::GatherLanes({"Gather", site}, dst, src.view(), offsets, base, sim::Extent(count));
-}
-
-template <typename T>
-void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src,
-            const LocalTensor<uint32_t>& offsets, int64_t base, sim::Mask mask, int64_t repeats,
-            int64_t dst_repeat, sim::Site site = sim::Here()) {
-  sim::GatherLanes({"Gather", site}, {dst, 1, dst_repeat}, src.view(), {offsets, 1, 32 / sizeof(T)},
-                   base, {mask, repeats});
-}
-
-template <typename T, typename U>
-void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<U>& pattern,
-                bool counted, int64_t count, const GatherMaskParams& p, uint64_t& kept,
-                sim::Site site = sim::Here()) {
-  kept = sim::CompactLanes({"GatherMask", site}, dst.view(),
-                           {src, p.src0BlockStride, p.src0RepeatStride},
-                           {pattern, 1, p.src1RepeatStride}, counted, count, p.repeatTimes);
-}
-
-template <typename T>
-void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src, int64_t pattern, bool counted,
-                int64_t count, const GatherMaskParams& p, uint64_t& kept,
-                sim::Site site = sim::Here()) {
-  kept = sim::CompactLanes({"GatherMask", site}, dst.view(),
-                           {src, p.src0BlockStride, p.src0RepeatStride}, sim::Operand(pattern),
-                           counted, count, p.repeatTimes);
-}
-
-template <typename T>
-void CreateVecIndex(const LocalTensor<T>& dst, const T& first, int64_t count,
-                    sim::Site site = sim::Here()) {
-  sim::CountUp({"CreateVecIndex", site}, dst.view(), first, count);
+// The factor of a Cast from int32_t to half.
+inline void SetDeqScale(half scale, sim::Site site = sim::Here()) {
+  sim::SetDequantScale({"SetDeqScale", site}, scale);
 }
 
 }  // namespace AscendC
 
+#undef ASCEND_SIM_TWO_TENSORS
+#undef ASCEND_SIM_TENSOR_AND_SCALAR
 #undef ASCEND_SIM_BINARY
 #undef ASCEND_SIM_WITH_SCALAR
 #undef ASCEND_SIM_UNARY
-#undef ASCEND_SIM_WHOLE_EXTREME
-#undef ASCEND_SIM_BLOCK_REDUCE

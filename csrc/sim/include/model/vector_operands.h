@@ -17,6 +17,11 @@ enum class RoundMode {
 enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
 enum class SELMODE { VSEL_CMPMASK_SPR, VSEL_TENSOR_SCALAR_MODE, VSEL_TENSOR_TENSOR_MODE };
 enum class ReduceOrder { ORDER_VALUE_INDEX, ORDER_INDEX_VALUE, ORDER_ONLY_VALUE, ORDER_ONLY_INDEX };
+enum class ReduceType { SUM, MAX, MIN };
+enum class MaskMode : uint8_t { NORMAL, COUNTER };
+
+constexpr uint64_t MASK_PLACEHOLDER = 0;
+inline constexpr uint64_t MASK_PLACEHOLDER_LIST[2] = {};
 
 // All strides count 32-byte blocks.
 struct UnaryRepeatParams {
@@ -77,6 +82,8 @@ struct BrcbRepeatParams {
   int64_t dstRepStride = 8;
 };
 
+using GatherRepeatParams = BrcbRepeatParams;
+
 struct GatherMaskParams {
   GatherMaskParams() = default;
   GatherMaskParams(sim::Integer src0_block, sim::Integer repeats, sim::Integer src0_repeat,
@@ -106,16 +113,33 @@ struct Mask {
   const uint64_t* bits = nullptr;
 };
 
+// Whether a call sets the mask register from its arguments, or reads it (isSetMask = false), or has
+// no documented use for it.
+enum class MaskUse { kReads, kSets, kPrivate };
+
 // How much a call processes: `count` consecutive elements, or `mask` in each of `repeats`.
 struct Extent {
-  explicit Extent(int64_t elements) : counted(true), count(elements) {}
-  Extent(Mask lanes, int64_t times) : mask(lanes), repeats(times) {}
+  Extent(Mask lanes, int64_t times, bool sets_mask = true)
+      : mask(lanes), repeats(times), use(MaskUse(sets_mask)) {}
 
   bool counted = false;
   int64_t count = 0;
-  Mask mask = 0;
-  int64_t repeats = 0;
+  Mask mask;
+  int64_t repeats;
+  MaskUse use;
 };
+
+inline Extent Counted(int64_t count, bool sets_mask = true) {
+  Extent extent{0, 0, sets_mask};
+  extent.counted = true;
+  extent.count = count;
+  return extent;
+}
+
+void SetMaskMode(const Call&, AscendC::MaskMode);
+void SetMaskBits(const Call&, AscendC::MaskMode, int element_bytes, uint64_t high, uint64_t low);
+void SetMaskLength(const Call&, AscendC::MaskMode, int element_bytes, int64_t length);
+void ResetMaskBits(const Call&);
 
 // A tensor with its strides, which a counted call ignores, or a scalar in every lane.
 struct Operand {
@@ -151,25 +175,49 @@ enum class Op {
   kAbs,
   kNot,
   kRelu,
+  kLeakyRelu,
+  kAddRelu,
+  kSubRelu,
+  kReciprocal,
+  kRsqrt,
 };
 
 // A function of one operand takes a scalar `b` and ignores it.
 void Elementwise(const Call&, Op op, const Operand& dst, const Operand& a, const Operand& b,
                  const Extent&);
+// dst + a * b, dst * a + b, and the latter's Relu.
+enum class Fusion { kIntoDst, kTimesDst, kTimesDstRelu };
+void MultiplyAdd(const Call&, Fusion, const Operand& dst, const Operand& a, const Operand& b,
+                 const Extent&);
+void SetDequantScale(const Call&, Half scale);
 void Convert(const Call&, const Operand& dst, const Operand& src, AscendC::RoundMode,
              const Extent&);
 void CompareLanes(const Call&, const Local& dst, const Operand& a, const Operand& b,
                   AscendC::CMPMODE, const Extent&);
+// These four use the 128-bit compare register.
+void CompareToRegister(const Call&, const Operand& a, const Operand& b, AscendC::CMPMODE,
+                       const Extent&);
+void StoreCompareRegister(const Call&, const Local& dst);
+void LoadCompareRegister(const Call&, const Local& src);
+// `b` is the tensor of choices in VSEL_TENSOR_SCALAR_MODE, whose scalar is in the register.
+void SelectByRegister(const Call&, const Operand& dst, const Operand& a, const Operand& b,
+                      AscendC::SELMODE, int64_t repeats);
 void SelectLanes(const Call&, const Operand& dst, const Local& choice, const Operand& a,
                  const Operand& b, AscendC::SELMODE, const Extent&);
 // dst's repeat stride counts the results of one repeat.
 void ReduceRepeats(const Call&, Op op, const Operand& dst, const Operand& src, AscendC::ReduceOrder,
                    const Extent&);
 void ReduceBlocks(const Call&, Op op, const Operand& dst, const Operand& src, const Extent&);
+void ReducePairs(const Call&, Op op, const Operand& dst, const Operand& src, const Extent&);
+void ReduceAll(const Call&, Op op, const Local& dst, const Operand& src, const Local& scratch,
+               bool with_index, const Extent&);
+uint64_t LastSum(const Call&, Type type);
 void MoveLanes(const Call&, const Operand& dst, const Operand& src, const Extent&);
 void BroadcastToBlocks(const Call&, const Operand& dst, const Local& src, int64_t repeats);
 void GatherLanes(const Call&, const Operand& dst, const Local& src, const Operand& offsets,
                  int64_t base, const Extent&);
+void GatherBlocks(const Call&, const Operand& dst, const Local& src, const Local& offsets,
+                  int64_t repeats);
 // `pattern` is a tensor of bits, or a scalar that names a built-in pattern.
 int64_t CompactLanes(const Call&, const Local& dst, const Operand& src, const Operand& pattern,
                      bool counted, int64_t count, int64_t repeats);

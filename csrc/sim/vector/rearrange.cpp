@@ -1,5 +1,5 @@
 // The vector calls that move or make elements without arithmetic on them.
-#include "sim/vector_unit.h"
+#include "sim/vector/unit.h"
 
 namespace ascend_ops::sim {
 namespace {
@@ -24,9 +24,23 @@ void MoveLanes(const Call& call, const Operand& dst, const Operand& src, const E
   unit.CheckDestination(dst, limits);
   unit.CheckSource("src", src, limits);
   Register lanes;
-  while (unit.Next()) {
-    unit.Load(src, lanes);
-    unit.Store(dst, lanes);
+  const auto move = [&](const Operand& to, const Operand& from) {
+    while (unit.Next()) {
+      unit.Load(from, lanes);
+      unit.Store(to, lanes);
+    }
+  };
+  if (src.is_scalar || !core.vector.mask.counter_mode) return move(dst, src);
+  // In counter mode, each of Copy's repeats moves the whole count, in blocks at the block stride.
+  CheckField("repeatTime", extent.repeats, 0, UINT8_MAX);
+  const auto part = [](Operand operand, int64_t repeat) {
+    operand.tensor.address += repeat * operand.repeat_stride * kBlockBytes;
+    operand.repeat_stride = operand.block_stride * kRepeatBytes / kBlockBytes;
+    return operand;
+  };
+  for (int64_t repeat = 0; repeat < extent.repeats; ++repeat) {
+    move(part(dst, repeat), part(src, repeat));
+    unit.Rewind();
   }
 }
 
@@ -34,7 +48,7 @@ void BroadcastToBlocks(const Call& call, const Operand& dst, const Local& src, i
   Core& core = Enter(call);
   constexpr int kValues = kRepeatBytes / kBlockBytes;
   const int size = MovableSize(src.type);
-  VectorUnit unit(core, {kRepeatBytes / size, repeats}, size, 1);
+  VectorUnit unit(core, Private({kRepeatBytes / size, repeats}), size, 1);
   unit.CheckDestination(dst, kWideStrides);
   core.CheckOperand("src", src, Memory::kUb, kBlockBytes);
   Register out;
@@ -52,7 +66,7 @@ void GatherLanes(const Call& call, const Operand& dst, const Local& src, const O
   Core& core = Enter(call);
   constexpr double kLanesPerCycle = 5;
   const int size = MovableSize(src.type);
-  VectorUnit unit(core, extent, size, kRepeatBytes / size / kLanesPerCycle);
+  VectorUnit unit(core, Private(extent), size, kRepeatBytes / size / kLanesPerCycle);
   unit.CheckDestination(dst, kWideStrides);
   unit.CheckSource("srcOffset", offsets, kWideStrides);
   core.CheckOperand("src", src, Memory::kUb, kBlockBytes);
@@ -77,6 +91,33 @@ void GatherLanes(const Call& call, const Operand& dst, const Local& src, const O
   }
 }
 
+void GatherBlocks(const Call& call, const Operand& dst, const Local& src, const Local& offsets,
+                  int64_t repeats) {
+  Core& core = Enter(call);
+  constexpr int kBlocks = kRepeatBytes / kBlockBytes;
+  constexpr double kCyclesPerRepeat = 3;
+  CheckType(src.type, {Type::kUint16, Type::kUint32});
+  const int size = SizeOf(src.type);
+  VectorUnit unit(core, Private({kRepeatBytes / size, repeats}), size, kCyclesPerRepeat);
+  unit.CheckDestination(dst, kBinaryStrides);
+  core.CheckOperand("src", src, Memory::kUb, kBlockBytes);
+  core.CheckOperand("offset", offsets, Memory::kUb, kBlockBytes);
+  Register out;
+  while (unit.Next()) {
+    const Bytes where = unit.ReadRun(offsets, unit.repeat() * kBlocks * 4, kBlocks * 4);
+    if (AnySet(where.poison, kBlocks * 4))
+      Fail(Rule::kUninitialised, {"an offset depends on undefined data"});
+    for (int i = 0; i < kBlocks; ++i) {
+      const int64_t offset = Element<uint32_t>(where.data, i);
+      if (offset % kBlockBytes) {
+        Fail(Rule::kAlignment, {"offsets count bytes and must be multiples of 32, got ", offset});
+      }
+      (out.bytes() + i * kBlockBytes).CopyFrom(unit.ReadRun(src, offset, kBlockBytes), kBlockBytes);
+    }
+    unit.Store(dst, out);
+  }
+}
+
 int64_t CompactLanes(const Call& call, const Local& dst, const Operand& src, const Operand& pattern,
                      bool counted, int64_t count, int64_t repeats) {
   Core& core = Enter(call);
@@ -91,7 +132,8 @@ int64_t CompactLanes(const Call& call, const Local& dst, const Operand& src, con
   CheckField("repeatTimes", repeats, 0, UINT16_MAX);
   // In counter mode one of its repeats may be many of the usual 256 bytes.
   const int64_t per_repeat = counted ? count : lanes;
-  VectorUnit unit(core, {0, 0}, size, 0);
+  core.vector.mask.counter_mode = false;
+  VectorUnit unit(core, Private({0, 0}), size, 0);
   unit.AddCycles(2 * repeats * CeilDiv(per_repeat, lanes));
   core.CheckOperand("dst", dst, Memory::kUb, kBlockBytes);
   unit.CheckSource("src0", src, {UINT8_MAX, UINT16_MAX});
@@ -125,6 +167,7 @@ int64_t CompactLanes(const Call& call, const Local& dst, const Operand& src, con
 void CountUp(const Call& call, const Local& dst, double first, int64_t count) {
   Core& core = Enter(call);
   CheckField("count", count, 0, UINT32_MAX);
+  core.vector.mask.Resolve(Private(Counted(count)));
   core.CheckOperand("dst", dst, Memory::kUb, kBlockBytes);
   Dispatch<float, Half, int32_t, int16_t>(dst.type, [&](auto zero) {
     using T = decltype(zero);

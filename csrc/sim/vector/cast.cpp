@@ -1,7 +1,7 @@
 // Cast: the pairs of types that an A2 has, and its rounding modes.
 #include <limits>
 
-#include "sim/vector_unit.h"
+#include "sim/vector/unit.h"
 
 namespace ascend_ops::sim {
 namespace {
@@ -74,6 +74,34 @@ void ConvertLanes(Register& out, const Register& in, size_t lanes, RoundMode mod
   }
 }
 
+void PackInt4(Register& out, const Register& in, size_t lanes, RoundMode mode) {
+  Register wide;
+  ConvertLanes<int8_t, Half>(wide, in, lanes, mode);
+  const auto nibble = [&](size_t i) {
+    return std::clamp<int>(Element<int8_t>(wide.data, i), -8, 7) & 15;
+  };
+  for (size_t i = 0; i < lanes; i += 2) {
+    out.data[i / 2] = nibble(i) | nibble(i + 1) << 4;
+    out.poison[i / 2] = (wide.poison[i] & 15) | wide.poison[i + 1] << 4;
+  }
+}
+
+void UnpackInt4(Register& out, const Register& in, size_t lanes, RoundMode) {
+  for (size_t i = 0; i < lanes; ++i) {
+    SetElement<Half>(out.data, i, int{Int4(NibbleAt(in.data, i))});
+    SetElement<uint16_t>(out.poison, i, NibbleAt(in.poison, i) ? UINT16_MAX : 0);
+  }
+}
+
+void Dequantise(Register& out, const Register& in, size_t lanes, RoundMode) {
+  const std::optional<Half> scale = RunningCore().vector.dequant_scale;
+  if (!scale) Fail(Rule::kUninitialised, {"a cast from int32_t to half needs SetDeqScale"});
+  for (size_t i = 0; i < lanes; ++i) {
+    SetElement<Half>(out.data, i, Element<int32_t>(in.data, i) * *scale);
+    SetElement<uint16_t>(out.poison, i, Element<uint32_t>(in.poison, i) ? UINT16_MAX : 0);
+  }
+}
+
 struct Conversion {
   Type from;
   Type to;
@@ -87,6 +115,9 @@ constexpr Conversion Pair(int modes) {
 }
 
 constexpr Conversion kConversions[] = {
+    {Type::kInt4, Type::kHalf, kNone, UnpackInt4},
+    {Type::kHalf, Type::kInt4, kNone | kExplicit, PackInt4},
+    {Type::kInt32, Type::kHalf, kNone | kExplicit | kOdd, Dequantise},
     Pair<int8_t, Half>(kNone),
     Pair<uint8_t, Half>(kNone),
     Pair<int16_t, Half>(kNone | kExplicit),
@@ -122,6 +153,8 @@ const Conversion& FindConversion(Type from, Type to, RoundMode mode) {
 }
 
 }  // namespace
+
+void SetDequantScale(const Call& call, Half scale) { Enter(call).vector.dequant_scale = scale; }
 
 void Convert(const Call& call, const Operand& dst, const Operand& src, RoundMode mode,
              const Extent& extent) {

@@ -1,15 +1,9 @@
-#include "sim/vector_unit.h"
+#include "sim/vector/unit.h"
 
 #include <utility>
 
 namespace ascend_ops::sim {
 namespace {
-
-constexpr int64_t kMaxRepeats = UINT8_MAX;
-
-uint64_t LowBits(int64_t count) {
-  return count <= 0 ? 0 : count >= 64 ? UINT64_MAX : (uint64_t{1} << count) - 1;
-}
 
 void CopyMasked(Bytes to, Bytes from, uint32_t mask) {
   if (mask == UINT32_MAX) return to.CopyFrom(from, kBlockBytes);
@@ -18,36 +12,55 @@ void CopyMasked(Bytes to, Bytes from, uint32_t mask) {
 
 }  // namespace
 
-VectorUnit::VectorUnit(Core& core, const Extent& extent, int widest, double cycles_per_repeat)
+void IssueUnmasked(Core& core, double cycles) {
+  VectorUnit(core, Private({0, 0}), 2, 0).AddCycles(cycles);
+}
+
+void CheckApart(const Local& dst, int64_t dst_bytes, const Local& src, int64_t src_bytes) {
+  if (std::max(dst.address, src.address) <
+      std::min(dst.address + dst_bytes, src.address + src_bytes)) {
+    Fail(Rule::kOverlap, {"dst overlaps a source"});
+  }
+}
+
+VectorUnit::VectorUnit(Core& core, const Extent& extent, int widest, double cycles_per_repeat,
+                       int64_t max_repeats)
     : core_(core),
-      extent_(extent),
+      dense_(extent.counted),
+      extent_(core.vector.mask.Resolve(extent)),
       lanes_(kRepeatBytes / widest),
       cycles_per_repeat_(cycles_per_repeat),
-      repeats_(extent.counted ? CeilDiv(extent.count, lanes_) : extent.repeats) {
-  core.Issue(PIPE_V, kInstructionCycles);
+      repeats_(extent_.counted ? CeilDiv(extent_.count, lanes_) : extent_.repeats) {
+  core.Issue(PIPE_V, kInstructionCycles + std::exchange(core.vector.mask.uncharged_writes, 0));
   ub_ = &core.Use(Memory::kUb);
-  if (extent.counted) {
-    CheckField("count", extent.count, 0, INT32_MAX);
-    Activate(LowBits(lanes_), LowBits(lanes_ - 64));
+  if (extent_.counted) {
+    CheckField("count", extent_.count, 0, INT32_MAX);
+    Rewind();
     return;
   }
-  CheckField("repeatTime", repeats_, 0, kMaxRepeats);
-  if (const uint64_t* bits = extent.mask.bits) {
-    if (bits[0] & ~LowBits(lanes_))
+  CheckField("repeatTime", repeats_, 0, max_repeats);
+  if (const uint64_t* bits = extent_.mask.bits) {
+    if (extent.use != MaskUse::kReads && bits[0] & ~LowBits(lanes_))
       Fail(Rule::kField, {"the mask has bits past lane ", lanes_ - 1});
-    Activate(bits[0], lanes_ > 64 ? bits[1] : 0);
+    Activate(bits[0] & LowBits(lanes_), lanes_ > 64 ? bits[1] : 0);
   } else {
-    CheckField("mask", extent.mask.leading, 0, lanes_);
-    Activate(LowBits(extent.mask.leading), LowBits(extent.mask.leading - 64));
+    CheckField("mask", extent_.mask.leading, 0, lanes_);
+    Activate(LowBits(extent_.mask.leading), LowBits(extent_.mask.leading - 64));
   }
+  if (extent.use == MaskUse::kSets) core.vector.mask.Keep(active_);
   if (!used_lanes_) repeats_ = 0;
+}
+
+void VectorUnit::Rewind() {
+  repeat_ = -1;
+  if (extent_.counted) Activate(LowBits(lanes_), LowBits(lanes_ - 64));
 }
 
 void VectorUnit::Activate(uint64_t low, uint64_t high) {
   active_[0] = low;
   active_[1] = high;
   used_lanes_ = high ? 128 - __builtin_clzll(high) : low ? 64 - __builtin_clzll(low) : 0;
-  std::fill_n(has_masks_, 4, false);
+  std::fill_n(has_masks_, 5, false);
 }
 
 void VectorUnit::CheckSource(const char* name, const Operand& source, StrideLimits limits) const {
@@ -75,23 +88,31 @@ bool VectorUnit::Next() {
   return true;
 }
 
-VectorUnit::Footprint VectorUnit::Locate(const Operand& operand, Sharing sharing) {
-  const int size = SizeOf(operand.tensor.type);
-  const int blocks = CeilDiv(used_lanes_ * size, kBlockBytes);
-  uint32_t* masks = masks_[__builtin_ctz(size)];
-  if (!std::exchange(has_masks_[__builtin_ctz(size)], true)) {
-    const int per_block = kBlockBytes / size;
-    for (int block = 0; block < blocks; ++block) {
-      const int lane = block * per_block;
-      uint64_t bits = active_[lane / 64] >> lane % 64 & LowBits(per_block);
-      masks[block] = bits == LowBits(per_block) ? UINT32_MAX : 0;
-      for (; bits && ~masks[block]; bits &= bits - 1) {
-        masks[block] |= ByteMask(0, size) << __builtin_ctzll(bits) * size;
-      }
+void VectorUnit::MakeMasks(uint32_t* masks, int blocks, int element_bits) const {
+  const int per_block = 8 * kBlockBytes / element_bits;
+  const int size = CeilDiv(element_bits, 8);
+  for (int block = 0; block < blocks; ++block) {
+    const int lane = block * per_block;
+    uint64_t bits = active_[lane / 64] >> lane % 64 & LowBits(per_block);
+    if (element_bits == 4 && (bits ^ bits >> 1) & UINT64_MAX / 3) {
+      Fail(Rule::kField, {"the count or mask must cover both int4b_t of a byte, or neither"});
+    }
+    masks[block] = bits == LowBits(per_block) ? UINT32_MAX : 0;
+    for (; bits && ~masks[block]; bits &= bits - 1) {
+      masks[block] |= ByteMask(0, size) << __builtin_ctzll(bits) * element_bits / 8;
     }
   }
+}
+
+VectorUnit::Footprint VectorUnit::Locate(const Operand& operand, Sharing sharing) {
+  const int size = SizeOf(operand.tensor.type);
+  const int bits = BitsIn(operand.tensor.type);
+  const int blocks = CeilDiv(used_lanes_ * bits, 8 * kBlockBytes);
+  const int width = __builtin_ctz(bits / 4);
+  uint32_t* masks = masks_[width];
+  if (!std::exchange(has_masks_[width], true)) MakeMasks(masks, blocks, bits);
   const int64_t start =
-      repeat_ * (extent_.counted ? lanes_ * size / kBlockBytes : operand.repeat_stride);
+      repeat_ * (dense_ ? lanes_ * bits / 8 / kBlockBytes : operand.repeat_stride);
   core_.CheckRange(operand.tensor, start * kBlockBytes,
                    (start + (blocks - 1) * operand.block_stride + 1) * kBlockBytes);
   return {operand.tensor.address / kBlockBytes + start,

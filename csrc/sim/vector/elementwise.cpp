@@ -1,11 +1,9 @@
-// Arithmetic, logic, Compare and Select.
-#include "sim/vector_unit.h"
+// Arithmetic and logic.
+#include "sim/vector/unit.h"
 
 namespace ascend_ops::sim {
 namespace {
 
-using AscendC::CMPMODE;
-using AscendC::SELMODE;
 using Sharing = VectorUnit::Sharing;
 
 template <typename T, typename Function>
@@ -32,6 +30,9 @@ void CheckTypeFor(Op op, Type type) {
       return CheckType(type, {Type::kInt16, Type::kUint16, Type::kInt32, Type::kUint32});
     case Op::kRelu:
       return CheckType(type, {Type::kHalf, Type::kFloat, Type::kInt32});
+    case Op::kAddRelu:
+    case Op::kSubRelu:
+      return CheckType(type, {Type::kHalf, Type::kFloat, Type::kInt16});
     default:
       return CheckType(type, {Type::kHalf, Type::kFloat});
   }
@@ -48,7 +49,12 @@ void Compute(Op op, Register& out, const Register& a, const Register& b) {
   if (op == Op::kMul) return map([](Wide x, Wide y) { return x * y; });
   if (op == Op::kMax || op == Op::kRelu) return map([](Wide x, Wide y) { return Larger(x, y); });
   if (op == Op::kMin) return map([](Wide x, Wide y) { return Smaller(x, y); });
+  if (op == Op::kAddRelu) return map([](Wide x, Wide y) { return Larger<T>(x + y, 0); });
+  if (op == Op::kSubRelu) return map([](Wide x, Wide y) { return Larger<T>(x - y, 0); });
   if constexpr (!std::is_integral_v<T>) {
+    if (op == Op::kLeakyRelu) return map([](float x, float y) { return x < 0 ? x * y : x; });
+    if (op == Op::kReciprocal) return map([](float x, float) { return 1 / x; });
+    if (op == Op::kRsqrt) return map([](float x, float) { return 1 / std::sqrt(x); });
     if (op == Op::kDiv) return map([](float x, float y) { return x / y; });
     if (op == Op::kExp) return map([](float x, float) { return std::exp(x); });
     if (op == Op::kLn) return map([](float x, float) { return std::log(x); });
@@ -79,13 +85,18 @@ void Shift(Op op, Register& out, const Register& a, const Register& b) {
   Map<T>(out.poison, a.poison, b.data, shift);
 }
 
-// On an A2 every comparison with NaN is false, NE included.
-template <typename T>
-bool Holds(CMPMODE mode, T a, T b) {
-  const bool less = mode == CMPMODE::LT || mode == CMPMODE::LE || mode == CMPMODE::NE;
-  const bool greater = mode == CMPMODE::GT || mode == CMPMODE::GE || mode == CMPMODE::NE;
-  const bool equal = mode == CMPMODE::EQ || mode == CMPMODE::LE || mode == CMPMODE::GE;
-  return (less & (a < b)) | (greater & (a > b)) | (equal & (a == b));
+template <typename T, typename U>
+void Fuse(Fusion fusion, Register& out, const Register& a, const Register& b) {
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  using SourceBits = std::conditional_t<sizeof(U) == 2, uint16_t, uint32_t>;
+  for (int i = 0; i < kRepeatBytes / int{sizeof(T)}; ++i) {
+    const double x = Element<U>(a.data, i), y = Element<U>(b.data, i), z = Element<T>(out.data, i);
+    const T result = fusion == Fusion::kIntoDst ? x * y + z : x * z + y;
+    SetElement<T>(out.data, i, fusion == Fusion::kTimesDstRelu ? Larger<T>(result, 0) : result);
+    const bool poisoned = Element<SourceBits>(a.poison, i) | Element<SourceBits>(b.poison, i) |
+                          Element<Bits>(out.poison, i);
+    SetElement<Bits>(out.poison, i, -poisoned);
+  }
 }
 
 }  // namespace
@@ -103,7 +114,7 @@ void Elementwise(const Call& call, Op op, const Operand& dst, const Operand& a, 
   unit.CheckSource("src1", b, limits);
   const bool bitwise = op == Op::kAnd || op == Op::kOr || op == Op::kNot;
   const bool accumulates =
-      !slow && !bitwise && type != Type::kInt16 && !(dst.repeat_stride && b.repeat_stride);
+      op <= Op::kMin && !slow && type != Type::kInt16 && !(dst.repeat_stride && b.repeat_stride);
   Register x, y, out;
   while (unit.Next()) {
     unit.Load(a, x);
@@ -121,71 +132,35 @@ void Elementwise(const Call& call, Op op, const Operand& dst, const Operand& a, 
   }
 }
 
-void CompareLanes(const Call& call, const Local& dst, const Operand& a, const Operand& b,
-                  CMPMODE mode, const Extent& extent) {
+// The vendor does not say whether the product is rounded. Here it is not.
+void MultiplyAdd(const Call& call, Fusion fusion, const Operand& dst, const Operand& a,
+                 const Operand& b, const Extent& extent) {
   Core& core = Enter(call);
-  const Type type = a.tensor.type;
-  CheckType(type, {Type::kHalf, Type::kFloat, mode == CMPMODE::EQ ? Type::kInt32 : Type::kFloat});
-  CheckType(dst.type, {Type::kUint8, b.is_scalar ? Type::kUint8 : Type::kInt8});
-  const int size = SizeOf(type);
-  const int lanes = kRepeatBytes / size;
-  if (extent.counted && extent.count % lanes) {
-    Fail(Rule::kField, {"count must be a multiple of ", lanes, ", got ", extent.count});
-  }
-  // An A2 ignores the mask.
-  VectorUnit unit(core, extent.counted ? extent : Extent(lanes, extent.repeats), size, 1);
-  core.CheckOperand("dst", dst, Memory::kUb, kBlockBytes);
-  unit.CheckSource("src0", a, b.is_scalar ? kUnaryStrides : kBinaryStrides);
-  unit.CheckSource("src1", b, kBinaryStrides);
-  Register x, y;
-  uint8_t poison[kRepeatBytes];
-  while (unit.Next()) {
-    unit.Load(a, x, Sharing::kNothing);
-    unit.Load(b, y, Sharing::kNothing);
-    SpreadPoison(poison, x.poison, y.poison, kRepeatBytes, size);
-    const Bytes bits = unit.WriteRun(dst, unit.repeat() * lanes / 8, lanes / 8);
-    bits.Fill(lanes / 8, 0, 1);
-    Dispatch<float, Half, int32_t>(type, [&](auto zero) {
-      using T = decltype(zero);
-      for (int i = 0; i < lanes; ++i) {
-        bits.data[i / 8] |= Holds(mode, Element<T>(x.data, i), Element<T>(y.data, i)) << i % 8;
-        bits.poison[i / 8] |= (poison[i * size] & 1) << i % 8;
-      }
-    });
-  }
-}
-
-void SelectLanes(const Call& call, const Operand& dst, const Local& choice, const Operand& a,
-                 const Operand& b, SELMODE mode, const Extent& extent) {
-  Core& core = Enter(call);
-  CheckType(dst.tensor.type, {Type::kHalf, Type::kFloat});
-  CheckType(choice.type, {Type::kUint8, Type::kUint16, Type::kUint32, Type::kUint64});
-  if (b.is_scalar != (mode == SELMODE::VSEL_TENSOR_SCALAR_MODE)) {
-    Fail(Rule::kField, {"src1 is a scalar in VSEL_TENSOR_SCALAR_MODE and a tensor in the others"});
-  }
-  const bool reuses_bits = mode == SELMODE::VSEL_CMPMASK_SPR;
-  if (!reuses_bits) core.allocator.ReserveSelectScratch();
-  VectorUnit unit(core, extent, SizeOf(dst.tensor.type), 1);
-  // CANN first loads the mask register, in modes 1 and 2 by way of the scratch space.
-  unit.AddCycles((reuses_bits ? 1 : 2) * kInstructionCycles);
-  unit.CheckDestination(dst, kBinaryStrides);
-  core.CheckOperand("selMask", choice, Memory::kUb, kBlockBytes);
-  unit.CheckSource("src0", a, kBinaryStrides);
-  unit.CheckSource("src1", b, kBinaryStrides);
+  const Type type = dst.tensor.type;
+  CheckType(type, {Type::kHalf, Type::kFloat});
+  CheckType(a.tensor.type, {Type::kHalf, type});
+  // Three different operands cannot be read in one cycle.
+  const int64_t at = dst.tensor.address;
+  const bool three = !b.is_scalar && a.tensor.address != at && b.tensor.address != at &&
+                     a.tensor.address != b.tensor.address;
+  VectorUnit unit(core, extent, SizeOf(type), three ? 2 : 1);
+  const StrideLimits limits = b.is_scalar ? kUnaryStrides : kBinaryStrides;
+  unit.CheckDestination(dst, limits);
+  unit.CheckSource(b.is_scalar ? "src" : "src0", a, limits);
+  unit.CheckSource("src1", b, limits);
+  const Sharing sharing = a.tensor.type == type ? Sharing::kInPlace : Sharing::kNothing;
   Register x, y, out;
   while (unit.Next()) {
-    const int64_t offset = reuses_bits ? 0 : unit.repeat() * unit.lanes() / 8;
-    const Bytes bits = unit.ReadRun(choice, offset, CeilDiv(unit.used_lanes(), 8));
-    unit.Load(a, x);
-    unit.Load(b, y);
-    Dispatch<float, Half>(dst.tensor.type, [&](auto zero) {
-      constexpr int kSize = sizeof(zero);
-      for (int i = 0; i < unit.used_lanes(); ++i) {
-        const Bytes lane = out.bytes() + i * kSize;
-        lane.CopyFrom((BitAt(bits.data, i) ? x : y).bytes() + i * kSize, kSize);
-        if (BitAt(bits.poison, i)) lane.Poison(kSize);
-      }
-    });
+    unit.Load(a, x, sharing);
+    unit.Load(b, y, sharing);
+    unit.Load(dst, out, dst.repeat_stride ? Sharing::kInPlace : Sharing::kAccumulator);
+    if (type == Type::kHalf) {
+      Fuse<Half, Half>(fusion, out, x, y);
+    } else if (a.tensor.type == Type::kHalf) {
+      Fuse<float, Half>(fusion, out, x, y);
+    } else {
+      Fuse<float, float>(fusion, out, x, y);
+    }
     unit.Store(dst, out);
   }
 }
