@@ -1,0 +1,110 @@
+// Merges the splits of long caches: out = sum of exp(split's lse - lse) * split's out. A step takes
+// 8 rows and 64 columns of all of a sequence's splits, and adds them in a fixed tree.
+#pragma once
+
+#include "attention/forward/results.h"
+#include "common/pipeline.h"
+#include "torch_ascend_ops/columns.h"
+#include "torch_ascend_ops/convert.h"
+
+namespace ascend_ops::attention::forward {
+
+constexpr uint32_t kMergeRows = kBlockFloats;
+constexpr uint32_t kMergeCols = kRepeatFloats;
+constexpr uint32_t kMergeFloats = kMergeRows * kMergeCols;
+
+template <typename T>
+class MergeKernel {
+ public:
+  static constexpr uint32_t kWeights = kMaxPartials * kMergeRows;
+  static constexpr uint32_t kInBytes = kWeights * (1 + kMergeCols) * sizeof(float);
+  static constexpr uint32_t kLseBytes = kMergeRows * (1 + kBlockFloats) * sizeof(float);
+  static constexpr uint32_t kOutBytes = kLseBytes + kMergeFloats * sizeof(T);
+  static constexpr uint32_t kScratchBytes = (4 * kMergeRows + kWeights * kBlockFloats) * 4;
+
+  struct Step {
+    SplitSequence sequence;
+    int64_t row;  // Among the sequence's [heads, queries].
+    uint32_t rows, col, cols;
+    bool stores;
+  };
+
+  __aicore__ inline explicit MergeKernel(const Tiling& tiling)
+      : t_(tiling), p_(tiling.problem), walk_(tiling), number_(AscendC::GetBlockIdx()) {}
+
+  __aicore__ inline bool Next(Step& step) {
+    const int64_t strips = DivideUp(p_.value_width, kMergeCols);
+    while (number_ >= steps_) {
+      number_ -= steps_;
+      if (!walk_.Next(sequence_)) return false;
+      steps_ = sequence_.splits > 1 ? DivideUp(Rows(sequence_), kMergeRows) * strips : 0;
+    }
+    step.sequence = sequence_;
+    step.row = number_ / strips * kMergeRows;
+    step.rows = Lesser<int64_t>(kMergeRows, Rows(sequence_) - step.row);
+    step.col = number_ % strips * kMergeCols;
+    step.cols = Lesser(kMergeCols, p_.value_width - step.col);
+    step.stores = true;
+    number_ += AscendC::GetBlockNum();
+    return true;
+  }
+
+  // As [splits, 8] of lse, then [splits, 8, 64] of out.
+  __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
+    const uint32_t splits = step.sequence.splits;
+    const int64_t first = step.sequence.first_partial + step.row, pitch = Rows(step.sequence);
+    const LocalTensor<float> lses = At<float>(in), outs = lses[kWeights];
+    Load(lses, ArrayAt<float>(t_.partial_lse)[first], {splits, step.rows, pitch, kMergeRows});
+    for (uint32_t split = 0; split < splits; ++split) {
+      Load(outs[split * kMergeFloats],
+           ArrayAt<float>(t_.partial_out)[(first + split * pitch) * t_.value_pitch + step.col],
+           {step.rows, step.cols, t_.value_pitch, kMergeCols});
+    }
+  }
+
+  __aicore__ inline void Compute(const Step& step, const Buffer& in, const Buffer& out,
+                                 const Buffer& scratch) const {
+    const uint32_t splits = step.sequence.splits, count = splits * kMergeRows;
+    const LocalTensor<float> weights = At<float>(in), outs = weights[kWeights];
+    const LocalTensor<float> max = At<float>(scratch), shift = max[kMergeRows];
+    const LocalTensor<float> sum = shift[kMergeRows], inverse = sum[kMergeRows];
+    const LocalTensor<float> blocks = inverse[kMergeRows], lse = At<float>(out);
+    const Lines<> by_split{weights, kMergeRows}, by_row{outs, kMergeCols};
+    ReduceColumns<Binary::kMax>(max, weights, blocks, splits, kMergeRows);
+    AscendC::Maxs(shift, max, kLowestFloat, kMergeRows);  // Keeps -inf - -inf out.
+    VectorBarrier();
+    Apply<Binary::kSub>(by_split, by_split, {shift, 0}, splits, kMergeRows);
+    AscendC::Exp(weights, weights, count);
+    VectorBarrier();
+    ReduceColumns<Binary::kAdd>(sum, weights, blocks, splits, kMergeRows);
+    FinishStatistics(lse, inverse, max, sum, kMergeRows);
+    SpreadOverBlocks(lse[kMergeRows], lse, kMergeRows);
+    Apply<Binary::kMul>(by_split, by_split, {inverse, 0}, splits, kMergeRows);
+    SpreadOverBlocks(blocks, weights, count);
+    Apply<Binary::kMul>(by_row, by_row, {blocks, kBlockFloats, 0}, count, kMergeCols);
+    ReduceColumns<Binary::kAdd>(outs, outs, outs, splits, kMergeFloats);
+    Narrow(At<T>(out, kLseBytes), outs, kMergeFloats);
+  }
+
+  __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
+    const uint32_t queries = step.sequence.queries;
+    const Panel heads{step.row / queries, 0, kMergeRows, queries, {}};
+    const HeadRuns runs(heads, step.row % queries, step.rows);
+    StoreOut(t_, step.sequence, runs, At<T>(out, kLseBytes), kMergeCols, step.col, step.cols);
+    const LocalTensor<float> lse = At<float>(out);
+    if (step.col == 0) StoreLse(t_, step.sequence, runs, lse, lse[kMergeRows]);
+  }
+
+ private:
+  __aicore__ inline int64_t Rows(const Sequence& sequence) const {
+    return p_.heads * sequence.queries;
+  }
+
+  const Tiling& t_;
+  const Problem& p_;
+  SplitWalk walk_;
+  SplitSequence sequence_{};
+  int64_t number_, steps_ = 0;  // This core's next step, among those of the sequence.
+};
+
+}  // namespace ascend_ops::attention::forward

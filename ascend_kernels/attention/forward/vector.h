@@ -1,0 +1,264 @@
+// A vector core's part of the forward, on half of each panel's rows. A step begins with the online
+// softmax of its products, and ends by taking its outputs into the running ones.
+#pragma once
+
+#include "attention/forward/results.h"
+#include "attention/scores.h"
+#include "common/slots.h"
+#include "torch_ascend_ops/softmax.h"
+
+namespace ascend_ops::attention::forward {
+
+// Columns of kCoreRows floats. A step's end reads what its beginning wrote, while up to kLag later
+// steps, of as many tasks, have begun.
+constexpr uint32_t kStateColumns = 2 * kSlots * kMaxPanels + kSlots + 1;
+// A column, and a block for each of its rows.
+constexpr uint32_t kSpreadFloats = kCoreRows * (1 + kBlockFloats);
+
+inline int64_t VectorCoreBytes(const Tiling& t) {
+  const int64_t floats = 3 * t.tile_floats + t.panels * kCoreRows * t.value_pitch +
+                         kStateColumns * kCoreRows + 4 * kSpreadFloats;
+  return floats * sizeof(float) + t.softmax_scratch_bytes + ScoresBytes(t.problem, t.tile_floats);
+}
+
+template <typename T>
+class VectorCore {
+ public:
+  __aicore__ inline VectorCore(const Tiling& tiling, AscendC::TPipe& pipe)
+      : t_(tiling),
+        p_(tiling.problem),
+        block_(AscendC::GetBlockIdx() / 2),
+        half_(AscendC::GetSubBlockIdx()),
+        scores_(p_, pipe, t_.tile_floats) {
+    pipe.InitBuffer(inputs_, 2, t_.tile_floats * sizeof(float));
+    pipe.InitBuffer(outputs_, 2, t_.tile_floats * sizeof(T));
+    pipe.InitBuffer(lses_, 1, kSpreadFloats * sizeof(float));
+    totals_ = Floats(pipe, t_.panels * kCoreRows * t_.value_pitch);
+    state_ = Floats(pipe, kStateColumns * kCoreRows);
+    rescale_ = Floats(pipe, kSpreadFloats);
+    inverse_ = Floats(pipe, kSpreadFloats);
+    seen_ = Floats(pipe, kSpreadFloats).template ReinterpretCast<int32_t>();
+    scratch_ = Floats(pipe, t_.softmax_scratch_bytes / sizeof(float));
+  }
+
+  __aicore__ inline void Run() { RunSteps(*this, t_, block_); }
+
+  __aicore__ inline void Begin(const Step& step, uint32_t slot) {
+    const Rows mine = Mine(step);
+    if (step.first && mine.count > 0) StartState(step, mine, State(step, slot, 0));
+    ProductsReady().Wait();
+    if (step.keys > 0 && mine.count > 0) {
+      Softmax(step, slot, mine);
+    } else {
+      AscendC::PipeBarrier<PIPE_ALL>();  // The signal also says that earlier outputs are read.
+    }
+    ProbabilitiesReady().Signal<PIPE_MTE3>();
+  }
+
+  __aicore__ inline void End(const Step& step, uint32_t slot) {
+    const Rows mine = Mine(step);
+    if (step.last && mine.count > 0) FinishState(step, mine, State(step, slot, 0));
+    OutputsReady().Wait();
+    if (mine.count == 0) return;
+    const LocalTensor<float> total = totals_[step.panel * kCoreRows * t_.value_pitch];
+    if (step.keys > 0) {
+      Accumulate(total, step, slot, mine);
+    } else {
+      AscendC::Duplicate(total, 0.0f, mine.count * t_.value_pitch);
+      VectorBarrier();
+    }
+    if (step.last) WriteTotal(total, step, mine);
+  }
+
+ private:
+  struct Rows {
+    uint32_t first, count;
+  };
+
+  __aicore__ inline static LocalTensor<float> Floats(AscendC::TPipe& pipe, uint32_t count) {
+    return Reserve<TPosition::VECCALC, float>(pipe, count * sizeof(float));
+  }
+
+  __aicore__ inline Rows Mine(const Step& step) const {
+    const uint32_t rows = step.Rows().Rows(), upper = DivideUp(rows, 2);
+    return half_ == 0 ? Rows{0, upper} : Rows{upper, rows - upper};
+  }
+
+  // From this core's row `row` on.
+  __aicore__ inline SoftmaxState State(const Step& step, uint32_t slot, uint32_t row) const {
+    const uint32_t sum = 2 * (step.task.serial % kSlots * kMaxPanels + step.panel);
+    const uint32_t exp_max = 2 * kSlots * kMaxPanels + slot;
+    return {state_[sum * kCoreRows + row], state_[(sum + 1) * kCoreRows + row],
+            state_[exp_max * kCoreRows + row], state_[(kStateColumns - 1) * kCoreRows + row]};
+  }
+
+  // A sink is a score that comes before all others, and has no value.
+  __aicore__ inline void StartState(const Step& step, const Rows& mine, const SoftmaxState& state) {
+    if (!p_.sinks || step.task.split > 0 || step.task.sequence.standing != Standing::kGood) {
+      ResetSoftmaxState(state, mine.count);
+      return;
+    }
+    AscendC::Duplicate(state.sum, 1.0f, mine.count);
+    for (HeadRuns runs(step.Rows(), mine.first, mine.count); !runs.Done(); runs.Next()) {
+      uint64_t lanes[2] = {~uint64_t{0} >> (kRepeatFloats - runs.Rows()) << runs.Row(), 0};
+      AscendC::Duplicate(state.max, ArrayAt<float>(p_.sinks).GetValue(runs.Head()), lanes, 1, 1,
+                         kRepeatBlocks);
+      VectorBarrier();
+    }
+  }
+
+  // Starts to load the chunk of `all` that begins at `row`, if there is one.
+  __aicore__ inline void Fetch(const GlobalTensor<float>& from, Rectangle all, uint32_t row) {
+    if (row >= all.rows) return;
+    all.rows = Lesser(all.rows - row, ChunkRows(t_.tile_floats, all.ub_pitch));
+    const LocalTensor<float> chunk = inputs_.template AllocTensor<float>();
+    Load(chunk, from[row * all.gm_pitch], all);
+    inputs_.EnQue(chunk);
+  }
+
+  __aicore__ inline void Softmax(const Step& step, uint32_t slot, const Rows& mine) {
+    const uint32_t pitch = RoundUp(step.keys, kRepeatFloats);
+    const uint32_t most = ChunkRows(t_.tile_floats, pitch);
+    const Rectangle all{mine.count, RoundUp(step.keys, kBlockFloats), t_.block_keys, pitch};
+    const GlobalTensor<float> from = ProductsAt(t_, block_, slot)[mine.first * t_.block_keys];
+    Fetch(from, all, 0);
+    for (uint32_t row = 0; row < mine.count; row += most) {
+      Fetch(from, all, row + most);
+      const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
+      LocalTensor<float> x = inputs_.template DeQue<float>();
+      scores_.Scale(x, rows * pitch);
+      for (HeadRuns runs(step.Rows(), first, rows); !runs.Done(); runs.Next()) {
+        scores_.Bias(x[runs.Row() * pitch], step.task.sequence,
+                     {runs.Head(), runs.Query(), step.key, runs.Rows(), step.keys, pitch});
+      }
+      SoftmaxFlashV2(x, x, State(step, slot, row), scratch_,
+                     MakeSoftmaxTiling({rows, pitch, step.keys, TileLayout::kNd}, sizeof(float)));
+      LocalTensor<T> y = outputs_.template AllocTensor<T>();
+      Narrow(y, x, rows * pitch);
+      inputs_.FreeTensor(x);
+      y = Release(outputs_, y);
+      Store(ProbabilitiesAt<T>(t_, block_, slot)[first * 2 * t_.block_keys], y,
+            {rows, RoundUp(step.keys, kFractalCols), 2 * t_.block_keys, pitch});
+      outputs_.FreeTensor(y);
+    }
+  }
+
+  // total = total * exp_max + the step's outputs.
+  __aicore__ inline void Accumulate(const LocalTensor<float>& total, const Step& step,
+                                    uint32_t slot, const Rows& mine) {
+    const uint32_t pitch = t_.value_pitch, most = ChunkRows(t_.tile_floats, pitch);
+    const Rectangle all{mine.count, pitch, pitch, pitch};
+    const GlobalTensor<float> from = OutputsAt(t_, block_, slot)[mine.first * pitch];
+    Fetch(from, all, 0);
+    if (!step.first) {
+      SpreadOverBlocks(rescale_, State(step, slot, 0).exp_max, mine.count);
+      MultiplyRows(total, rescale_, mine.count);
+    }
+    for (uint32_t row = 0; row < mine.count; row += most) {
+      Fetch(from, all, row + most);
+      const uint32_t count = Lesser(mine.count - row, most) * pitch;
+      LocalTensor<float> part = inputs_.template DeQue<float>();
+      if (step.first) {
+        CopyElements(total[row * pitch], part, count);
+      } else {
+        AscendC::Add(total[row * pitch], total[row * pitch], part, count);
+        VectorBarrier();
+      }
+      inputs_.FreeTensor(part);
+    }
+  }
+
+  // Stores lse, and leaves inverse_ and seen_ with a block for each row.
+  __aicore__ inline void FinishState(const Step& step, const Rows& mine,
+                                     const SoftmaxState& state) {
+    constexpr uint32_t kColumn = kCoreRows * kBlockFloats;  // It lies behind the blocks.
+    if (IsBad(step.task)) {
+      AscendC::Duplicate(state.sum, __builtin_nanf(""), mine.count);
+      VectorBarrier();
+    }
+    LocalTensor<float> lse = lses_.template AllocTensor<float>();
+    AscendC::Abs(seen_[kColumn].ReinterpretCast<float>(), state.sum, mine.count);
+    FinishStatistics(lse[kColumn], inverse_[kColumn], state.max, state.sum, mine.count);
+    AscendC::Mins(seen_[kColumn], seen_[kColumn], 1, mine.count);
+    SpreadOverBlocks(inverse_, inverse_[kColumn], mine.count);
+    SpreadOverBlocks(seen_, seen_[kColumn], mine.count);
+    SpreadOverBlocks(lse, lse[kColumn], mine.count);
+    lse = Release(lses_, lse);
+    if (step.task.sequence.splits > 1) {
+      Store(ArrayAt<float>(t_.partial_lse)[PartialRow(step) + mine.first], lse[kColumn],
+            ascend_ops::Run(mine.count));
+    } else {
+      StoreLse(t_, step.task.sequence, {step.Rows(), mine.first, mine.count}, lse[kColumn], lse);
+    }
+    lses_.FreeTensor(lse);
+  }
+
+  __aicore__ inline void WriteTotal(const LocalTensor<float>& total, const Step& step,
+                                    const Rows& mine) {
+    MultiplyRows(total, inverse_, mine.count);
+    // As integers, so that a row that saw nothing is 0 even if a hidden value was not finite.
+    MultiplyRows(total.ReinterpretCast<int32_t>(), seen_, mine.count);
+    const bool partial = step.task.sequence.splits > 1;
+    const uint32_t pitch = t_.value_pitch, most = t_.tile_floats / pitch / (partial ? 2 : 1);
+    for (uint32_t row = 0; row < mine.count; row += most) {
+      const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
+      LocalTensor<T> y = outputs_.template AllocTensor<T>();
+      if (partial) {
+        CopyElements(y.template ReinterpretCast<float>(), total[row * pitch], rows * pitch);
+        y = Release(outputs_, y);
+        Store(ArrayAt<float>(t_.partial_out)[(PartialRow(step) + first) * pitch],
+              y.template ReinterpretCast<float>(), ascend_ops::Run(rows * pitch));
+      } else {
+        Narrow(y, total[row * pitch], rows * pitch);
+        y = Release(outputs_, y);
+        StoreOut(t_, step.task.sequence, {step.Rows(), first, rows}, y, pitch, 0, p_.value_width);
+      }
+      outputs_.FreeTensor(y);
+    }
+  }
+
+  template <typename U>
+  __aicore__ inline void MultiplyRows(const LocalTensor<U>& total, const LocalTensor<U>& blocks,
+                                      uint32_t rows) const {
+    const Lines<U> lines{total, t_.value_pitch};
+    Apply<Binary::kMul, U>(lines, lines, {blocks, kBlockFloats, 0}, rows, t_.value_pitch);
+  }
+
+  // Lets a store read what the vector pipe has written.
+  template <typename Queue, typename U>
+  __aicore__ inline static LocalTensor<U> Release(Queue& queue, const LocalTensor<U>& tensor) {
+    queue.EnQue(tensor);
+    return queue.template DeQue<U>();
+  }
+
+  __aicore__ inline int64_t PartialRow(const Step& step) const {
+    const SplitSequence& s = step.task.sequence;
+    return s.first_partial + (step.task.split * p_.heads + step.Rows().head) * s.queries;
+  }
+
+  // A split looks at its own pages only. Its NaN reaches the others in the merge.
+  __aicore__ inline bool IsBad(const Task& task) {
+    const Sequence& sequence = task.sequence;
+    if (sequence.standing != Standing::kGood) return sequence.standing == Standing::kBad;
+    if (sequence.index != checked_sequence_ || task.split != checked_split_) {
+      pages_exist_ = PagesExist(p_, sequence, task.keys);
+      checked_sequence_ = sequence.index;
+      checked_split_ = task.split;
+    }
+    return !pages_exist_;
+  }
+
+  const Tiling& t_;
+  const Problem& p_;
+  int64_t block_, half_;
+  Scores<T> scores_;
+  AscendC::TQue<TPosition::VECIN, 2> inputs_;
+  AscendC::TQue<TPosition::VECOUT, 1> outputs_, lses_;
+  LocalTensor<float> totals_;  // [panels, kCoreRows, value_pitch]
+  LocalTensor<float> state_, rescale_, inverse_, scratch_;
+  LocalTensor<int32_t> seen_;  // 0 for a row whose sum is 0, else 1.
+  int64_t checked_sequence_ = -1, checked_split_ = 0;
+  bool pages_exist_ = true;
+};
+
+}  // namespace ascend_ops::attention::forward
