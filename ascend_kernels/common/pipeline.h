@@ -25,6 +25,19 @@ __aicore__ inline LocalTensor<T> At(const Buffer& buffer, uint32_t offset = 0) {
   return buffer[offset].template ReinterpretCast<T>();
 }
 
+// Several runs may use them, one after another.
+struct PipelineBuffers {
+  __aicore__ inline PipelineBuffers(AscendC::TPipe& pipe, const BufferSizes& sizes) {
+    pipe.InitBuffer(inputs, 2, sizes.in);
+    pipe.InitBuffer(outputs, 2, sizes.out);
+    pipe.InitBuffer(scratch, sizes.scratch);
+  }
+
+  AscendC::TQue<AscendC::TPosition::VECIN, 2> inputs;
+  AscendC::TQue<AscendC::TPosition::VECOUT, 1> outputs;
+  AscendC::TBuf<AscendC::TPosition::VECCALC> scratch;
+};
+
 // A kernel supplies:
 //   Step                     what one step works on, with `bool stores`
 //   bool Next(Step&)         yields this core's steps in order, then false
@@ -33,15 +46,9 @@ __aicore__ inline LocalTensor<T> At(const Buffer& buffer, uint32_t offset = 0) {
 //   CopyOut(step, out)                only if step.stores
 // The scratch keeps its contents from step to step.
 template <typename Kernel>
-__aicore__ inline void RunPipeline(Kernel& kernel, const BufferSizes& sizes) {
-  AscendC::TPipe pipe;
-  AscendC::TQue<AscendC::TPosition::VECIN, 2> inputs;
-  AscendC::TQue<AscendC::TPosition::VECOUT, 1> outputs;
-  AscendC::TBuf<AscendC::TPosition::VECCALC> scratch;
-  pipe.InitBuffer(inputs, 2, sizes.in);
-  pipe.InitBuffer(outputs, 2, sizes.out);
-  pipe.InitBuffer(scratch, sizes.scratch);
-
+__aicore__ inline void RunPipeline(Kernel& kernel, PipelineBuffers& buffers) {
+  auto& inputs = buffers.inputs;
+  auto& outputs = buffers.outputs;
   typename Kernel::Step step{}, next{};
   bool loaded = false;
   for (bool more = kernel.Next(next); more || loaded; more = more && kernel.Next(next)) {
@@ -54,7 +61,7 @@ __aicore__ inline void RunPipeline(Kernel& kernel, const BufferSizes& sizes) {
     if (loaded) {
       Buffer in = inputs.DeQue<uint8_t>(), out;
       if (step.stores) out = outputs.AllocTensor<uint8_t>();
-      kernel.Compute(step, in, out, scratch.Get<uint8_t>());
+      kernel.Compute(step, in, out, buffers.scratch.Get<uint8_t>());
       inputs.FreeTensor(in);
       if (step.stores) {
         outputs.EnQue(out);
@@ -66,6 +73,14 @@ __aicore__ inline void RunPipeline(Kernel& kernel, const BufferSizes& sizes) {
     step = next;
     loaded = more;
   }
+}
+
+// For a kernel that needs no other buffers.
+template <typename Kernel>
+__aicore__ inline void RunPipeline(Kernel& kernel, const BufferSizes& sizes) {
+  AscendC::TPipe pipe;
+  PipelineBuffers buffers(pipe, sizes);
+  RunPipeline(kernel, buffers);
 }
 
 }  // namespace ascend_ops

@@ -3,63 +3,10 @@
 #pragma once
 
 #include "common/copy.h"
+#include "common/slots.h"
 #include "sparse/tiling.h"
 
 namespace ascend_ops::sparse {
-
-using AscendC::HardEvent;
-using AscendC::TPosition;
-
-// The flags of a buffer of one or two slots, which one pipe fills and another uses, in turn.
-template <HardEvent kFilled, HardEvent kFreed>
-class Handover {
- public:
-  // The TPipe hands out the IDs because it keeps some for itself, and has set those already.
-  __aicore__ inline Handover(AscendC::TPipe& pipe, uint32_t slots) : slots_(slots) {
-    for (uint32_t slot = 0; slot < slots_; ++slot) {
-      filled_[slot] = pipe.AllocEventID<kFilled>();
-      freed_[slot] = pipe.AllocEventID<kFreed>();
-      AscendC::SetFlag<kFreed>(freed_[slot]);
-    }
-  }
-
-  __aicore__ inline uint32_t BeginFill() {
-    AscendC::WaitFlag<kFreed>(freed_[fill_]);
-    return fill_;
-  }
-  __aicore__ inline void EndFill() {
-    AscendC::SetFlag<kFilled>(filled_[fill_]);
-    fill_ = slots_ - 1 - fill_;
-  }
-  __aicore__ inline uint32_t BeginUse() {
-    AscendC::WaitFlag<kFilled>(filled_[use_]);
-    return use_;
-  }
-  __aicore__ inline void EndUse() {
-    AscendC::SetFlag<kFreed>(freed_[use_]);
-    use_ = slots_ - 1 - use_;
-  }
-
-  // A flag left set would reach the next kernel.
-  __aicore__ inline void Close(AscendC::TPipe& pipe) {
-    for (uint32_t slot = 0; slot < slots_; ++slot) {
-      AscendC::WaitFlag<kFreed>(freed_[slot]);
-      pipe.ReleaseEventID<kFilled>(filled_[slot]);
-      pipe.ReleaseEventID<kFreed>(freed_[slot]);
-    }
-  }
-
- private:
-  uint32_t slots_, fill_ = 0, use_ = 0;
-  AscendC::TEventID filled_[2], freed_[2];
-};
-
-template <TPosition kPosition, typename T>
-__aicore__ inline LocalTensor<T> Reserve(AscendC::TPipe& pipe, uint32_t bytes) {
-  AscendC::TBuf<kPosition> buffer;
-  pipe.InitBuffer(buffer, bytes);
-  return buffer.template Get<T>();
-}
 
 class CubeKernel {
  public:
@@ -243,9 +190,9 @@ class CubeKernel {
   GlobalTensor<int32_t> workspace_;
   uint32_t blocks_, stage_x_bytes_, stage_weight_rows_;
 
-  Handover<HardEvent::MTE2_MTE1, HardEvent::MTE1_MTE2> l1_;
-  Handover<HardEvent::MTE1_M, HardEvent::M_MTE1> l0_;
-  Handover<HardEvent::M_FIX, HardEvent::FIX_M> l0c_;
+  Slots<HardEvent::MTE2_MTE1, HardEvent::MTE1_MTE2> l1_;
+  Slots<HardEvent::MTE1_M, HardEvent::M_MTE1> l0_;
+  Slots<HardEvent::M_FIX, HardEvent::FIX_M> l0c_;
   LocalTensor<int8_t> l1_x_, l1_values_, l0_x_, l0_values_;
   LocalTensor<uint8_t> l1_index_;
   LocalTensor<int32_t> l0_product_;
