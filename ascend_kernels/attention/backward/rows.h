@@ -1,0 +1,173 @@
+// The vector kernels before and after the blocks. They go through whole tensors, and need no
+// lengths: outside the sequences lse is -inf, and the sums stay zero.
+#pragma once
+
+#include "attention/backward/select.h"
+#include "attention/backward/tiling.h"
+#include "common/pipeline.h"
+#include "common/slots.h"
+#include "torch_ascend_ops/convert.h"
+#include "torch_ascend_ops/detail/rows.h"
+
+namespace ascend_ops::attention::backward {
+
+constexpr uint32_t kTileFloats = 8192;
+constexpr uint32_t kTileRows = 128;  // At most.
+
+// Cuts this core's share of a gradient's rows into tiles, each within one head.
+class RowTiles {
+ public:
+  struct Step {
+    int64_t index;  // Among all rows.
+    int64_t batch, head, token;
+    uint32_t rows;
+    bool stores;
+  };
+
+  __aicore__ inline RowTiles(const Gradient& shape, uint32_t pitch)
+      : shape_(shape),
+        left_(ShareOfThisCore(shape.batch * shape.heads * shape.tokens)),
+        tile_rows_(Lesser(kTileFloats / pitch, kTileRows)) {}
+
+  __aicore__ inline bool Next(Step& step) {
+    if (left_.begin == left_.end) return false;
+    const int64_t line = left_.begin / shape_.tokens, token = left_.begin % shape_.tokens;
+    const uint32_t rows =
+        Lesser(Lesser(left_.end - left_.begin, shape_.tokens - token), tile_rows_);
+    step = {left_.begin, line / shape_.heads, line % shape_.heads, token, rows, true};
+    left_.begin += rows;
+    return true;
+  }
+
+ private:
+  const Gradient& shape_;
+  Range left_;
+  int64_t tile_rows_;
+};
+
+// A kernel for RunPipeline: delta = grad_out . out - grad_lse, or 0 where lse is -inf.
+template <typename T>
+class Delta : public RowTiles {
+ public:
+  __aicore__ inline static BufferSizes Buffers() {
+    return {kGradLse + kColumnBytes, kColumnBytes, kWork + kTileFloats * sizeof(float) / 2};
+  }
+
+  __aicore__ inline explicit Delta(const Tiling& tiling)
+      : RowTiles(tiling.grad_query, tiling.grad_value.pitch), t_(tiling) {}
+
+  __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
+    LoadRows(At<T>(in), t_.out, step);
+    LoadRows(At<T>(in, kGradOut), t_.grad_out, step);
+    Load(At<float>(in, kLse), ArrayAt<float>(t_.lse)[step.index], Run(step.rows));
+    if (t_.grad_lse) {
+      Load(At<float>(in, kGradLse), ArrayAt<float>(t_.grad_lse)[step.index], Run(step.rows));
+    }
+  }
+
+  __aicore__ inline void Compute(const Step& step, const Buffer& in, const Buffer& out,
+                                 const Buffer& scratch) const {
+    const TileShape tile{step.rows, t_.grad_value.pitch, t_.grad_value.width, TileLayout::kNd};
+    const uint32_t count = tile.rows * tile.cols;
+    const LocalTensor<float> terms = Widen(At<T>(in), At<float>(scratch), count);
+    const LocalTensor<float> delta = At<float>(out);
+    AscendC::Mul(terms, terms, Widen(At<T>(in, kGradOut), At<float>(scratch, kWideGradOut), count),
+                 count);
+    VectorBarrier();
+    ReduceRows<Binary::kAdd>(delta, terms, At<float>(scratch, kWork), tile);
+    if (t_.grad_lse) {
+      AscendC::Sub(delta, delta, At<float>(in, kGradLse), step.rows);
+      VectorBarrier();
+    }
+    ZeroWhereEqual(delta, At<float>(in, kLse), -kInfinity, At<float>(scratch),
+                   RoundUp(step.rows, kRepeatFloats));
+  }
+
+  __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
+    Store(ArrayAt<float>(t_.delta)[step.index], At<float>(out), Run(step.rows));
+  }
+
+ private:
+  // Offsets in bytes, in the input and in the scratch.
+  static constexpr uint32_t kColumnBytes = kTileRows * sizeof(float);
+  static constexpr uint32_t kGradOut = kTileFloats * sizeof(T);
+  static constexpr uint32_t kLse = 2 * kGradOut;
+  static constexpr uint32_t kGradLse = kLse + kColumnBytes;
+  static constexpr uint32_t kWideGradOut = (kTileFloats + kBankCycleFloats / 2) * sizeof(float);
+  static constexpr uint32_t kWork = 2 * kWideGradOut;
+
+  __aicore__ inline void LoadRows(const LocalTensor<T>& to, const Operand& from,
+                                  const Step& step) const {
+    Load(to, RowOf<T>(from, step.batch, step.head, step.token),
+         {step.rows, t_.grad_value.width, from.token_stride, t_.grad_value.pitch});
+  }
+
+  const Tiling& t_;
+};
+
+// Zeroes this core's share of the sums.
+__aicore__ inline void ClearSums(const Tiling& tiling, AscendC::TPipe& pipe) {
+  constexpr uint32_t kZeros = 4096, kLineFloats = kLineBytes / sizeof(float);
+  const LocalTensor<float> zeros = Reserve<TPosition::VECCALC, float>(pipe, kZeros * sizeof(float));
+  AscendC::Duplicate(zeros, 0.0f, kZeros);
+  const AscendC::TEventID filled = pipe.FetchEventID(HardEvent::V_MTE3);
+  AscendC::SetFlag<HardEvent::V_MTE3>(filled);
+  AscendC::WaitFlag<HardEvent::V_MTE3>(filled);
+  const Range lines = ShareOfThisCore(tiling.sum_floats / kLineFloats);
+  const int64_t end = lines.end * kLineFloats;
+  for (int64_t at = lines.begin * kLineFloats; at < end; at += kZeros) {
+    Store(ArrayAt<float>(tiling.grad_query.sums)[at], zeros,
+          Run(Lesser<int64_t>(end - at, kZeros)));
+  }
+}
+
+// A kernel for RunPipeline: scales a gradient's sums and rounds them.
+template <typename T>
+class Rounding : public RowTiles {
+ public:
+  __aicore__ inline static BufferSizes Buffers() {
+    return {kLse + kTileRows * sizeof(float), kTileFloats * sizeof(T), kTileRows * kBlockBytes};
+  }
+
+  // With `lse`, a row whose lse is NaN becomes NaN. No block has added to a bad sequence's rows.
+  __aicore__ inline Rounding(const Gradient& gradient, float scale, DeviceAddress lse = 0)
+      : RowTiles(gradient, gradient.pitch), g_(gradient), scale_(scale), lse_(lse) {}
+
+  __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
+    Load(At<float>(in), SumsOf(g_, step.batch, step.head, step.token), Run(step.rows * g_.pitch));
+    if (lse_) Load(At<float>(in, kLse), ArrayAt<float>(lse_)[step.index], Run(step.rows));
+  }
+
+  __aicore__ inline void Compute(const Step& step, const Buffer& in, const Buffer& out,
+                                 const Buffer& scratch) const {
+    const Lines<> sums{At<float>(in), g_.pitch};
+    if (lse_) {
+      const LocalTensor<float> factors = At<float>(in, kLse);
+      const Lines<> blocks{At<float>(scratch), kBlockFloats, 0};
+      AscendC::Maxs(factors, factors, scale_, step.rows);  // Both keep NaN.
+      VectorBarrier();
+      AscendC::Mins(factors, factors, scale_, step.rows);
+      VectorBarrier();
+      SpreadOverBlocks(blocks.data, factors, step.rows);
+      Apply<Binary::kMul>(sums, sums, blocks, step.rows, g_.pitch);
+    } else {
+      AscendC::Muls(sums.data, sums.data, scale_, step.rows * g_.pitch);
+      VectorBarrier();
+    }
+    Narrow(At<T>(out), sums.data, step.rows * g_.pitch);
+  }
+
+  __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
+    Store(RowOf<T>(g_.result, step.batch, step.head, step.token), At<T>(out),
+          {step.rows, g_.width, g_.result.token_stride, g_.pitch});
+  }
+
+ private:
+  static constexpr uint32_t kLse = kTileFloats * sizeof(float);  // In bytes.
+
+  const Gradient& g_;
+  float scale_;
+  DeviceAddress lse_;
+};
+
+}  // namespace ascend_ops::attention::backward

@@ -1,0 +1,74 @@
+// What the host decides for the backward, and how the workspace is laid out.
+#pragma once
+
+#include "attention/sequence.h"
+#include "common/handover.h"
+
+namespace ascend_ops::attention::backward {
+
+// Queries and keys are cut into square blocks, with the longest side that keeps the rows of a
+// query, key or value within kOperandElements.
+constexpr uint32_t kLongestSide = 256;
+constexpr uint32_t kOperandElements = 256 * 128;
+
+// Which blocks go to one core. Blocks add into the gradients' sums, whose bits repeat only if a
+// single core makes each sum.
+enum class Sharing : uint32_t {
+  kByBlock,
+  kByKeyHead,  // A sequence's key head, with its query heads.
+  kByLine,     // Each block is done twice: in its column for the keys, in its row for the queries.
+};
+
+// A gradient, and the float sums that it is rounded from.
+struct Gradient {
+  Operand result;
+  DeviceAddress sums;  // Contiguous [batch, heads, tokens, pitch].
+  int64_t batch, heads, tokens;
+  uint32_t width;
+  uint32_t pitch;  // The width, rounded up to what the cube stores.
+};
+
+struct Tiling {
+  Problem problem;
+  Operand out, grad_out;
+  DeviceAddress lse, grad_lse, delta;
+  Gradient grad_query, grad_key, grad_value;  // Their sums are adjacent, in this order.
+  int64_t sum_floats;                         // Of all three.
+  DeviceAddress slots;
+  uint32_t slot_square_floats, slot_key_floats;
+  uint32_t side;
+  Sharing sharing;
+};
+
+__aicore__ inline GlobalTensor<float> SumsOf(const Gradient& gradient, int64_t batch, int64_t head,
+                                             int64_t token) {
+  const int64_t row = (batch * gradient.heads + head) * gradient.tokens + token;
+  return ArrayAt<float>(gradient.sums)[row * gradient.pitch];
+}
+
+// A cube core passes blocks to its vector cores through two slots, in turn. A slot has:
+//   scores         q . k, and then p
+//   grad_weights   grad_out . v, and then grad_score
+//   keys           the block's keys with zeros for NaN and infinity, if it may hide any
+// The vector cores write each 16-bit row over the start of the float row that it comes from.
+constexpr uint32_t kSlots = 2;
+
+struct Slot {
+  DeviceAddress scores, grad_weights, keys;
+};
+
+__host__ __aicore__ inline int64_t SlotFloats(const Tiling& t) {
+  return 2 * int64_t{t.slot_square_floats} + t.slot_key_floats;
+}
+
+__aicore__ inline Slot SlotOf(const Tiling& t, int64_t cube_core, uint32_t slot) {
+  const DeviceAddress start = t.slots + (cube_core * kSlots + slot) * SlotFloats(t) * sizeof(float);
+  const uint32_t square_bytes = t.slot_square_floats * sizeof(float);
+  return {start, start + square_bytes, start + 2 * square_bytes};
+}
+
+// No flag frees a slot: the cube core is the last to read it, and the first to write it again.
+__aicore__ inline Handover ProductsStored(uint32_t slot) { return Handover(slot); }
+__aicore__ inline Handover WeightsStored(uint32_t slot) { return Handover(kSlots + slot); }
+
+}  // namespace ascend_ops::attention::backward
