@@ -49,18 +49,26 @@ __aicore__ inline void ResetSoftmaxState(const SoftmaxState& state, uint32_t row
 
 namespace detail {
 
-// Takes tile_max into the state, and leaves in `shift` what is to be subtracted from the rows.
-__aicore__ inline void RaiseMax(const SoftmaxState& state, const LocalTensor<float>& shift,
-                                uint32_t rows) {
-  AscendC::Max(shift, state.max, state.tile_max, rows);
+// Takes tile_max into max and exp_max, and leaves in `shift` what is to be subtracted from the
+// rows.
+__aicore__ inline void UpdateMax(const SoftmaxState& state, const LocalTensor<float>& shift,
+                                 uint32_t rows) {
+  AscendC::Maxs(shift, state.tile_max, kLowestFloat,
+                rows);  // Keeps -inf - -inf out of masked rows.
   VectorBarrier();
-  AscendC::Maxs(shift, shift, kLowestFloat, rows);  // Keeps -inf - -inf out of masked rows.
+  AscendC::Max(shift, shift, state.max, rows);
   VectorBarrier();
   AscendC::Sub(state.exp_max, state.max, shift, rows);
   VectorBarrier();
   AscendC::Exp(state.exp_max, state.exp_max, rows);
   AscendC::Max(state.max, state.max, state.tile_max, rows);
   VectorBarrier();
+}
+
+// The same, and rescales the sum to the new maximum.
+__aicore__ inline void RaiseMax(const SoftmaxState& state, const LocalTensor<float>& shift,
+                                uint32_t rows) {
+  UpdateMax(state, shift, rows);
   AscendC::Mul(state.sum, state.sum, state.exp_max, rows);
   VectorBarrier();
 }
@@ -106,9 +114,9 @@ __aicore__ inline void SoftmaxFlashV2(const LocalTensor<T>& y, const LocalTensor
                                       const SoftmaxTiling& tiling) {
   const LocalTensor<float> wide = detail::WidenTile(x, scratch, tiling);
   ReduceRows<Binary::kMax>(state.tile_max, wide, scratch, tiling.tile);
-  detail::RaiseMax(state, scratch[tiling.shift], tiling.tile.rows);
+  detail::UpdateMax(state, scratch[tiling.shift], tiling.tile.rows);
   detail::WriteExp(y, wide, scratch[tiling.shift], scratch, tiling);
-  AscendC::Add(state.sum, state.sum, scratch[tiling.row_sums], tiling.tile.rows);
+  AscendC::FusedMulAdd(state.sum, state.exp_max, scratch[tiling.row_sums], tiling.tile.rows);
   VectorBarrier();
 }
 

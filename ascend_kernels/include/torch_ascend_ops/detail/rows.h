@@ -5,6 +5,7 @@
 #pragma once
 
 #include "torch_ascend_ops/detail/columns.h"
+#include "torch_ascend_ops/detail/short_lines.h"
 
 namespace ascend_ops {
 
@@ -28,47 +29,6 @@ __host__ __aicore__ inline constexpr uint32_t RowScratchFloats(const TileShape& 
 }
 
 namespace detail {
-
-// One value per line of at most 64 floats.
-template <Binary kOp>
-__aicore__ inline void ReduceShortLines(const LocalTensor<float>& dst, const Lines<>& src,
-                                        uint32_t lines, uint32_t width) {
-  const int32_t mask = width, stride = src.pitch / kBlockFloats;
-  for (uint32_t line = 0; line < lines; line += kMaxRepeats) {
-    const int32_t repeats = Lesser(lines - line, kMaxRepeats);
-    const LocalTensor<float> from = src.data[line * src.pitch];
-    if constexpr (kOp == Binary::kAdd) {
-      AscendC::WholeReduceSum(dst[line], from, mask, repeats, 1, 1, stride);
-    } else if constexpr (kOp == Binary::kMin) {
-      AscendC::WholeReduceMin(dst[line], from, mask, repeats, 1, 1, stride,
-                              AscendC::ReduceOrder::ORDER_ONLY_VALUE);
-    } else {
-      AscendC::WholeReduceMax(dst[line], from, mask, repeats, 1, 1, stride,
-                              AscendC::ReduceOrder::ORDER_ONLY_VALUE);
-    }
-  }
-  VectorBarrier();
-}
-
-// Each of `count` runs of `width` <= 64 floats becomes one value per block. Strides are in blocks.
-template <Binary kOp>
-__aicore__ inline void ReduceBlocks(const LocalTensor<float>& dst, uint32_t dst_stride,
-                                    const LocalTensor<float>& src, uint32_t src_stride,
-                                    uint32_t count, uint32_t width) {
-  const int32_t mask = width;
-  for (uint32_t run = 0; run < count; run += kMaxRepeats) {
-    const int32_t repeats = Lesser(count - run, kMaxRepeats);
-    const LocalTensor<float> to = dst[run * dst_stride * kBlockFloats];
-    const LocalTensor<float> from = src[run * src_stride * kBlockFloats];
-    if constexpr (kOp == Binary::kAdd) {
-      AscendC::BlockReduceSum(to, from, repeats, mask, dst_stride, 1, src_stride);
-    } else if constexpr (kOp == Binary::kMin) {
-      AscendC::BlockReduceMin(to, from, repeats, mask, dst_stride, 1, src_stride);
-    } else {
-      AscendC::BlockReduceMax(to, from, repeats, mask, dst_stride, 1, src_stride);
-    }
-  }
-}
 
 // One value per block of an ND tile. A row of dst has a block for every 64 of its cols.
 template <Binary kOp>
@@ -94,23 +54,43 @@ __aicore__ inline void ReduceToBlocks(const LocalTensor<float>& dst, const Local
   VectorBarrier();
 }
 
-// WholeReduce takes seven cycles a repeat and BlockReduce one, so the bulk goes through the latter.
+// The same for 65 to 128 valid columns, into rows of two blocks whatever the tile's pitch.
+template <Binary kOp>
+__aicore__ inline void ReduceTwoStrips(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                       const TileShape& tile) {
+  if (tile.valid_cols == tile.cols) {
+    ReduceToBlocks<kOp>(dst, src, tile);
+    return;
+  }
+  const uint32_t pitch = tile.cols / kBlockFloats;
+  ReduceBlocks<kOp>(dst, 2, src, pitch, tile.rows, kRepeatFloats);
+  ReduceBlocks<kOp>(dst[kBlockFloats], 2, src[kRepeatFloats], pitch, tile.rows,
+                    tile.valid_cols - kRepeatFloats);
+  VectorBarrier();
+}
+
+// Each level of BlockReduce leaves an eighth. The levels follow from valid_cols alone.
 template <Binary kOp>
 __aicore__ inline void ReduceNd(const LocalTensor<float>& dst, const LocalTensor<float>& src,
                                 const LocalTensor<float>& scratch, const TileShape& tile) {
   if (tile.valid_cols <= kRepeatFloats) {
-    ReduceShortLines<kOp>(dst, {src, tile.cols}, tile.rows, tile.valid_cols);
+    ReduceLines<kOp>(dst, {src, tile.cols}, scratch, tile.rows, tile.valid_cols);
+    return;
+  }
+  uint32_t width = DivideUp(tile.valid_cols, kBlockFloats);
+  if (tile.valid_cols <= 2 * kRepeatFloats) {
+    ReduceTwoStrips<kOp>(scratch, src, tile);
+    ReduceBlockPairs<kOp>(dst, scratch, tile.rows, width);
     return;
   }
   ReduceToBlocks<kOp>(scratch, src, tile);
   const Lines<> partial{scratch, DivideUp(tile.cols, kRepeatFloats) * kBlockFloats};
-  uint32_t width = DivideUp(tile.valid_cols, kBlockFloats);
   while (width > kRepeatFloats) {
     const uint32_t kept = RoundUp(DivideUp(width, 2), kRepeatFloats);
     Apply<kOp>(partial, partial, {scratch[kept], partial.pitch}, tile.rows, width - kept);
     width = kept;
   }
-  ReduceShortLines<kOp>(dst, partial, tile.rows, width);
+  ReduceLines<kOp>(dst, partial, scratch[tile.rows * partial.pitch], tile.rows, width);
 }
 
 // Folds the fractal columns in halves, down to one.
@@ -118,7 +98,7 @@ template <Binary kOp>
 __aicore__ inline void ReduceNz(const LocalTensor<float>& dst, const LocalTensor<float>& src,
                                 const LocalTensor<float>& scratch, const TileShape& tile) {
   if (tile.valid_cols <= kFractalCols) {
-    ReduceShortLines<kOp>(dst, {src, kFractalCols}, tile.rows, tile.valid_cols);
+    ReduceLines<kOp>(dst, {src, kFractalCols}, scratch, tile.rows, tile.valid_cols);
     return;
   }
   const uint32_t size = tile.rows * kFractalCols;
@@ -126,7 +106,7 @@ __aicore__ inline void ReduceNz(const LocalTensor<float>& dst, const LocalTensor
   ReduceColumns<kOp>(scratch, src, scratch, whole, size);
   const Lines<> rows{scratch, kFractalCols};
   if (ragged > 0) Apply<kOp>(rows, rows, {src[whole * size], kFractalCols}, tile.rows, ragged);
-  ReduceShortLines<kOp>(dst, rows, tile.rows, kFractalCols);
+  ReduceBlockPairs<kOp>(dst, scratch, tile.rows, kFractalCols);
 }
 
 // dst = src op blocks[row], where a row's value fills its block. A block for each repeat of the
@@ -163,6 +143,16 @@ __aicore__ inline void SpreadOverBlocks(const LocalTensor<T>& dst, const LocalTe
   VectorBarrier();
 }
 
+namespace detail {
+
+__aicore__ inline void SpreadOverBlockPairs(const LocalTensor<float>& dst,
+                                            const LocalTensor<float>& values, uint32_t rows) {
+  SpreadOverBlocks(dst, values, rows, 2);
+  SpreadOverBlocks(dst[kBlockFloats], values, rows, 2);
+}
+
+}  // namespace detail
+
 // dst[row] = the pairwise sum (kAdd), maximum (kMax) or minimum (kMin) of the row's valid columns.
 template <Binary kOp>
 __aicore__ inline void ReduceRows(const LocalTensor<float>& dst, const LocalTensor<float>& src,
@@ -184,14 +174,21 @@ template <Binary kOp>
 __aicore__ inline void ApplyToRows(const LocalTensor<float>& dst, const LocalTensor<float>& src,
                                    const LocalTensor<float>& values,
                                    const LocalTensor<float>& scratch, const TileShape& tile) {
-  if (tile.layout == TileLayout::kNd) {
+  // On rows of two repeats, an instruction per strip would read the banks that it has just written.
+  // Two blocks for each row let one instruction run through the tile instead.
+  constexpr uint32_t kRowsForOnePass = 16;
+  const bool two_strips = tile.cols == 2 * kRepeatFloats && tile.valid_cols > kRepeatFloats;
+  if (tile.layout == TileLayout::kNd && two_strips && tile.rows >= kRowsForOnePass) {
+    detail::SpreadOverBlockPairs(scratch, values, tile.rows);
+    Apply<kOp>({dst, kRepeatFloats}, {src, kRepeatFloats}, {scratch, kBlockFloats, 0},
+               2 * tile.rows, kRepeatFloats);
+  } else if (tile.layout == TileLayout::kNd) {
     SpreadOverBlocks(scratch, values, tile.rows);
     const uint32_t used = RoundUp(tile.rows, kBlockFloats) * kBlockFloats;
     detail::ApplyToNd<kOp>(dst, src, scratch, scratch[used], tile);
   } else {
     const uint32_t size = tile.rows * kFractalCols;
-    SpreadOverBlocks(scratch, values, tile.rows, 2);
-    SpreadOverBlocks(scratch[kBlockFloats], values, tile.rows, 2);
+    detail::SpreadOverBlockPairs(scratch, values, tile.rows);
     Apply<kOp>({dst, size}, {src, size}, {scratch, 0}, DivideUp(tile.valid_cols, kFractalCols),
                size);
   }

@@ -61,10 +61,13 @@ class Sweep {
 // kAnd is bitwise. kSecond copies its second operand.
 enum class Binary { kAdd, kSub, kMul, kMax, kMin, kAnd, kSecond };
 
-template <Binary kOp, typename T>
-__aicore__ inline void Issue(const LocalTensor<T>& dst, const LocalTensor<T>& a,
-                             const LocalTensor<T>& b, uint64_t mask, uint8_t repeats,
-                             const AscendC::BinaryRepeatParams& strides) {
+namespace detail {
+
+// `mask` is a count of lanes, or two words of bits.
+template <Binary kOp, typename T, typename Mask>
+__aicore__ inline void IssueArithmetic(const LocalTensor<T>& dst, const LocalTensor<T>& a,
+                                       const LocalTensor<T>& b, Mask mask, uint8_t repeats,
+                                       const AscendC::BinaryRepeatParams& strides) {
   if constexpr (kOp == Binary::kAdd) {
     AscendC::Add(dst, a, b, mask, repeats, strides);
   } else if constexpr (kOp == Binary::kSub) {
@@ -73,15 +76,27 @@ __aicore__ inline void Issue(const LocalTensor<T>& dst, const LocalTensor<T>& a,
     AscendC::Mul(dst, a, b, mask, repeats, strides);
   } else if constexpr (kOp == Binary::kMax) {
     AscendC::Max(dst, a, b, mask, repeats, strides);
-  } else if constexpr (kOp == Binary::kMin) {
+  } else {
+    static_assert(kOp == Binary::kMin);
     AscendC::Min(dst, a, b, mask, repeats, strides);
-  } else if constexpr (kOp == Binary::kAnd) {  // A2 has it for 16-bit lanes only.
+  }
+}
+
+}  // namespace detail
+
+template <Binary kOp, typename T>
+__aicore__ inline void Issue(const LocalTensor<T>& dst, const LocalTensor<T>& a,
+                             const LocalTensor<T>& b, uint64_t mask, uint8_t repeats,
+                             const AscendC::BinaryRepeatParams& strides) {
+  if constexpr (kOp == Binary::kAnd) {  // A2 has it for 16-bit lanes only.
     AscendC::And(dst.template ReinterpretCast<uint16_t>(), a.template ReinterpretCast<uint16_t>(),
                  b.template ReinterpretCast<uint16_t>(), 2 * mask, repeats, strides);
-  } else {
+  } else if constexpr (kOp == Binary::kSecond) {
     AscendC::Copy(dst, b, mask, repeats,
                   AscendC::CopyRepeatParams(strides.dstBlkStride, strides.src1BlkStride,
                                             strides.dstRepStride, strides.src1RepStride));
+  } else {
+    detail::IssueArithmetic<kOp>(dst, a, b, mask, repeats, strides);
   }
 }
 
