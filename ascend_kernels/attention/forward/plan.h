@@ -43,11 +43,11 @@ inline bool PairsPay(const Problem& p, int64_t cores) {
 // Takes the largest tile that fits beside the rest.
 inline bool FitVectorCore(Tiling& t, int64_t ub_bytes) {
   for (t.tile_floats = 8192; t.tile_floats >= kBlockFloats * t.block_keys; t.tile_floats /= 2) {
-    t.softmax_scratch_bytes = 0;
+    t.scratch_bytes = 2 * kSpreadFloats * sizeof(float);
     for (uint32_t pitch = kRepeatFloats; pitch <= t.block_keys; pitch += kRepeatFloats) {
       const TileShape tile{ChunkRows(t.tile_floats, pitch), pitch, pitch, TileLayout::kNd};
-      t.softmax_scratch_bytes = Greater(
-          t.softmax_scratch_bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
+      t.scratch_bytes = Greater(
+          t.scratch_bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
     }
     if (VectorCoreBytes(t) <= ub_bytes) return true;
   }

@@ -38,7 +38,7 @@ struct Tiling {
   uint32_t block_keys;
   uint32_t value_pitch;
   uint32_t tile_floats;  // What a vector core takes at a time.
-  uint32_t softmax_scratch_bytes;
+  uint32_t scratch_bytes;
 };
 
 // The rows of `pitch` floats that a vector core takes at a time. Their statistics start on a block.

@@ -17,8 +17,8 @@ constexpr uint32_t kSpreadFloats = kCoreRows * (1 + kBlockFloats);
 
 inline int64_t VectorCoreBytes(const Tiling& t) {
   const int64_t floats = 3 * t.tile_floats + t.panels * kCoreRows * t.value_pitch +
-                         kStateColumns * kCoreRows + 4 * kSpreadFloats;
-  return floats * sizeof(float) + t.softmax_scratch_bytes + ScoresBytes(t.problem, t.tile_floats);
+                         kStateColumns * kCoreRows + kSpreadFloats + kRepeatFloats;
+  return floats * sizeof(float) + t.scratch_bytes + ScoresBytes(t.problem, t.tile_floats);
 }
 
 template <typename T>
@@ -29,16 +29,11 @@ class VectorCore {
         p_(tiling.problem),
         block_(AscendC::GetBlockIdx() / 2),
         half_(AscendC::GetSubBlockIdx()),
+        totals_(ReserveTiles(pipe)),
+        state_(Floats(pipe, kStateColumns * kCoreRows)),
+        scratch_(Floats(pipe, t_.scratch_bytes / sizeof(float))),
         scores_(p_, pipe, t_.tile_floats) {
-    pipe.InitBuffer(inputs_, 2, t_.tile_floats * sizeof(float));
-    pipe.InitBuffer(outputs_, 2, t_.tile_floats * sizeof(T));
     pipe.InitBuffer(lses_, 1, kSpreadFloats * sizeof(float));
-    totals_ = Floats(pipe, t_.panels * kCoreRows * t_.value_pitch);
-    state_ = Floats(pipe, kStateColumns * kCoreRows);
-    rescale_ = Floats(pipe, kSpreadFloats);
-    inverse_ = Floats(pipe, kSpreadFloats);
-    seen_ = Floats(pipe, kSpreadFloats).template ReinterpretCast<int32_t>();
-    scratch_ = Floats(pipe, t_.softmax_scratch_bytes / sizeof(float));
   }
 
   __aicore__ inline void Run() { RunSteps(*this, t_, block_); }
@@ -57,7 +52,6 @@ class VectorCore {
 
   __aicore__ inline void End(const Step& step, uint32_t slot) {
     const Rows mine = Mine(step);
-    if (step.last && mine.count > 0) FinishState(step, mine, State(step, slot, 0));
     OutputsReady().Wait();
     if (mine.count == 0) return;
     const LocalTensor<float> total = totals_[step.panel * kCoreRows * t_.value_pitch];
@@ -67,7 +61,14 @@ class VectorCore {
       AscendC::Duplicate(total, 0.0f, mine.count * t_.value_pitch);
       VectorBarrier();
     }
-    if (step.last) WriteTotal(total, step, mine);
+    if (!step.last) return;
+    const LocalTensor<float> inverse = scratch_;
+    const LocalTensor<int32_t> seen = scratch_[kSpreadFloats].ReinterpretCast<int32_t>();
+    FinishState(step, mine, State(step, slot, 0), inverse, seen);
+    MultiplyRows(total, inverse, mine.count);
+    // As integers, so that a row that saw nothing is 0 even if a hidden value was not finite.
+    MultiplyRows(total.ReinterpretCast<int32_t>(), seen, mine.count);
+    WriteTotal(total, step, mine);
   }
 
  private:
@@ -77,6 +78,14 @@ class VectorCore {
 
   __aicore__ inline static LocalTensor<float> Floats(AscendC::TPipe& pipe, uint32_t count) {
     return Reserve<TPosition::VECCALC, float>(pipe, count * sizeof(float));
+  }
+
+  // The inputs come first and so have a bank of UB to themselves, and the totals lie half a cycle
+  // of bank groups off them. Either saves a cycle on every repeat that touches two of the three.
+  __aicore__ inline LocalTensor<float> ReserveTiles(AscendC::TPipe& pipe) {
+    pipe.InitBuffer(inputs_, 2, t_.tile_floats * sizeof(float));
+    pipe.InitBuffer(outputs_, 2, t_.tile_floats * sizeof(T));
+    return Floats(pipe, kRepeatFloats + t_.panels * kCoreRows * t_.value_pitch)[kRepeatFloats];
   }
 
   __aicore__ inline Rows Mine(const Step& step) const {
@@ -151,8 +160,8 @@ class VectorCore {
     const GlobalTensor<float> from = OutputsAt(t_, block_, slot)[mine.first * pitch];
     Fetch(from, all, 0);
     if (!step.first) {
-      SpreadOverBlocks(rescale_, State(step, slot, 0).exp_max, mine.count);
-      MultiplyRows(total, rescale_, mine.count);
+      SpreadOverBlocks(scratch_, State(step, slot, 0).exp_max, mine.count);
+      MultiplyRows(total, scratch_, mine.count);
     }
     for (uint32_t row = 0; row < mine.count; row += most) {
       Fetch(from, all, row + most);
@@ -168,20 +177,20 @@ class VectorCore {
     }
   }
 
-  // Stores lse, and leaves inverse_ and seen_ with a block for each row.
+  // Stores lse. Leaves a block for each row in `inverse`, and in `seen`: 0 if its sum is, else 1.
   __aicore__ inline void FinishState(const Step& step, const Rows& mine,
-                                     const SoftmaxState& state) {
+                                     const SoftmaxState& state, const LocalTensor<float>& inverse, const LocalTensor<int32_t>& seen) {
     constexpr uint32_t kColumn = kCoreRows * kBlockFloats;  // It lies behind the blocks.
     if (IsBad(step.task)) {
       AscendC::Duplicate(state.sum, __builtin_nanf(""), mine.count);
       VectorBarrier();
     }
     LocalTensor<float> lse = lses_.template AllocTensor<float>();
-    AscendC::Abs(seen_[kColumn].ReinterpretCast<float>(), state.sum, mine.count);
-    FinishStatistics(lse[kColumn], inverse_[kColumn], state.max, state.sum, mine.count);
-    AscendC::Mins(seen_[kColumn], seen_[kColumn], 1, mine.count);
-    SpreadOverBlocks(inverse_, inverse_[kColumn], mine.count);
-    SpreadOverBlocks(seen_, seen_[kColumn], mine.count);
+    AscendC::Abs(seen[kColumn].ReinterpretCast<float>(), state.sum, mine.count);
+    FinishStatistics(lse[kColumn], inverse[kColumn], state.max, state.sum, mine.count);
+    AscendC::Mins(seen[kColumn], seen[kColumn], 1, mine.count);
+    SpreadOverBlocks(inverse, inverse[kColumn], mine.count);
+    SpreadOverBlocks(seen, seen[kColumn], mine.count);
     SpreadOverBlocks(lse, lse[kColumn], mine.count);
     lse = Release(lses_, lse);
     if (step.task.sequence.splits > 1) {
@@ -195,9 +204,6 @@ class VectorCore {
 
   __aicore__ inline void WriteTotal(const LocalTensor<float>& total, const Step& step,
                                     const Rows& mine) {
-    MultiplyRows(total, inverse_, mine.count);
-    // As integers, so that a row that saw nothing is 0 even if a hidden value was not finite.
-    MultiplyRows(total.ReinterpretCast<int32_t>(), seen_, mine.count);
     const bool partial = step.task.sequence.splits > 1;
     const uint32_t pitch = t_.value_pitch, most = t_.tile_floats / pitch / (partial ? 2 : 1);
     for (uint32_t row = 0; row < mine.count; row += most) {
@@ -251,12 +257,11 @@ class VectorCore {
   const Tiling& t_;
   const Problem& p_;
   int64_t block_, half_;
-  Scores<T> scores_;
   AscendC::TQue<TPosition::VECIN, 2> inputs_;
   AscendC::TQue<TPosition::VECOUT, 1> outputs_, lses_;
   LocalTensor<float> totals_;  // [panels, kCoreRows, value_pitch]
-  LocalTensor<float> state_, rescale_, inverse_, scratch_;
-  LocalTensor<int32_t> seen_;  // 0 for a row whose sum is 0, else 1.
+  LocalTensor<float> state_, scratch_;
+  Scores<T> scores_;
   int64_t checked_sequence_ = -1, checked_split_ = 0;
   bool pages_exist_ = true;
 };
