@@ -40,7 +40,7 @@ def source() -> str:
         "#include <cstddef>",
         "#include <type_traits>",
         *(f'#include "api/{header.name}"' for header in headers),
-        *(f"static_assert({claim});" for name in structs for claim in _claims(name, structs[name])),
+        *(f"static_assert({claim});" for name in structs for claim in _claims(structs, name)),
         *(f"static_assert({name} == {value});" for name, value in constants.items()),
         f'const char* ascend_ops_interface(void) {{ return R"({json.dumps(description)})"; }}',
     ]
@@ -58,18 +58,19 @@ def _fields(structs: dict[str, Members], struct: str) -> Iterator[tuple[str, str
     """
     for kind, name in structs[struct]:
         if kind not in structs:
-            yield name, "P" if kind.endswith("*") else _LETTERS[kind]
+            yield name, "P" if kind.endswith("*") else _LETTERS.get(kind, "?")
         elif all(field == "data" or field.endswith("_stride") for _, field in structs[kind]):
             yield name, "".join(letters for _, letters in _fields(structs, kind))
         else:
             yield from _fields(structs, kind)
 
 
-def _claims(struct: str, members: Members) -> Iterator[str]:
-    """That the members have these types, and follow each other with nothing between or after."""
+def _claims(structs: dict[str, Members], struct: str) -> Iterator[str]:
+    """That the members have types that Python can fill, with nothing between or after them."""
     offset = "0"
-    for kind, name in members:
-        yield f"std::is_same_v<decltype({struct}::{name}), {kind}> && sizeof({kind}) % 8 == 0"
+    for kind, name in structs[struct]:
+        known = kind in _LETTERS or kind in structs or kind.endswith("*")
+        yield f"std::is_same_v<decltype({struct}::{name}), {kind}> && {str(known).lower()}"
         yield f"offsetof({struct}, {name}) == {offset}"
         offset = f"offsetof({struct}, {name}) + sizeof({kind})"
     yield f"sizeof({struct}) == {offset}"

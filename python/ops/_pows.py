@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._runtime.checks import FLOATS, check_device, check_dtype, compute_dtype
+from ._runtime.checks import FLOATS, check_dtype, compute_dtype
 from ._runtime.launch import DTYPE_CODES, kernels
 from ._runtime.layout import as_rows, empty
 from ._runtime.operator import Call, Operator, batch_first, save, saved_primals
@@ -96,7 +96,6 @@ class PowsTensor(Pows):
     def check(self, call: Call) -> None:
         x, exponent = call
         check_dtype(self.name, "x", x, FLOATS)
-        check_device(self.name, "exponent", exponent, x)
         if exponent.is_complex():
             raise TypeError(f"pows: exponent must be real, got {exponent.dtype}")
         if exponent.numel() != 1:

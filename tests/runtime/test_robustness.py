@@ -2,9 +2,12 @@
 
 import gc
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -127,3 +130,93 @@ def test_memory_does_not_grow(backend):
     before = resident_bytes()
     run(calls)
     assert resident_bytes() - before < calls * allowed_per_call
+
+
+def run_program(code):
+    root = Path(__file__).parents[2]
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_after_a_fork_that_came_before_the_import():
+    run_program("""
+import os, signal, torch
+torch.set_num_threads(2)
+x = torch.randn(1024, 1024)
+expected = x.argmax(1).tolist()  # Starts torch's threads.
+if os.fork() == 0:
+    import torch_ascend_ops as ops
+    signal.alarm(60)
+    os._exit(ops.argmax(x, 1).tolist() != expected)
+assert os.wait()[1] == 0
+""")
+
+
+def test_on_a_small_stack():
+    run_program("""
+import threading, torch, torch_ascend_ops as ops
+from concurrent.futures import ThreadPoolExecutor
+from tests.runtime.test_robustness import Problem
+
+problem, tall, heads = Problem(300), torch.rand((1 << 17) - 1, 20), torch.rand(1, 2, 200, 64).half()
+
+def run(backend):
+    with ops.use_backend(backend):
+        long_axes = ops.reduce_sum(tall, 0), ops.argmax(tall, 0), ops.argmax(tall)
+        return problem.run(), long_axes, ops.flash_attention(heads, heads, heads)
+
+threading.stack_size(64 << 10)
+for results, long_axes, out in ThreadPoolExecutor(1).map(run, ["cpu", "sim"]):
+    problem.check(results)
+    total = tall.double().sum(0).float()
+    torch.testing.assert_close(long_axes, (total, tall.argmax(0), tall.argmax()))
+    expected = torch.nn.functional.scaled_dot_product_attention(*[heads.float()] * 3)
+    torch.testing.assert_close(out, expected.half())
+""")
+
+
+def test_a_zero_tensor_has_no_storage_and_counts_as_zeros(device):
+    problem = Problem(4, device)
+    x = problem.x.requires_grad_()
+    (zeros,) = torch.autograd.grad(x.sgn(), x, torch.ones_like(x))
+    assert zeros._is_zerotensor()
+    outputs = [
+        ops.softmax_flashv2(zeros).sum,
+        ops.reduce_max(zeros),
+        ops.pows(zeros, 0),
+        ops.argmax(zeros),
+    ]
+    assert [output.unique().tolist() for output in outputs] == [[256], [0], [1], [0]]
+    for y in (ops.softmax_flashv2(x).y, ops.pows(x, 3)):
+        assert not torch.autograd.grad(y, x, zeros)[0].any()
+
+
+@pytest.mark.backends("cpu", "sim")
+def test_a_freed_tensor_is_refused(backend):
+    x, total, top = torch.randn(4, 9), torch.rand(4, 1), torch.randn(4, 1)
+    top.untyped_storage().resize_(0)  # As sharded training does between steps.
+    with pytest.raises(RuntimeError, match="in_max has 4 elements but no storage"):
+        ops.softmax_flashv2(x, in_sum=total, in_max=top)
+
+
+@pytest.mark.parametrize("integer", [np.int64, np.int32, np.uint8])
+def test_numpy_integers(integer):
+    x, one = torch.randn(3, 8), integer(1)
+    for dim in (one, [one], (integer(0), one)):
+        for ours, theirs in [
+            (ops.reduce_sum, torch.sum),
+            (ops.reduce_mean, torch.mean),
+            (ops.reduce_max, torch.amax),
+            (ops.reduce_min, torch.amin),
+        ]:
+            torch.testing.assert_close(ours(x, dim), theirs(x, dim))
+    assert torch.equal(ops.argmax(x, one), x.argmax(1))
+    assert torch.equal(ops.pows(x, integer(2)), x * x)
+    assert torch.equal(ops.softmax_flashv2(x, valid_cols=one).max, x[:, :1])
+    weight = ops.sparse4to2_prune((x * 9).to(torch.int8))
+    assert torch.equal(
+        ops.sparse4to2_unpack(*ops.sparse4to2_pack(weight), integer(3), integer(8)), weight
+    )
+    assert ops.Sparse4to2Linear(integer(200), integer(250))(torch.ones(200)).shape == (250,)

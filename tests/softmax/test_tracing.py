@@ -51,16 +51,6 @@ def test_one_compiled_graph_serves_every_size(device):
         torch.testing.assert_close([a.cpu() for a in actual], [e.float() for e in expected])
 
 
-def test_compiled_in_place(device):
-    torch.compiler.reset()
-    before = torch.randn(4, 9, device=device), *make_state((4,), "plain", torch.float32, device)
-    x, total, new_max = (t.clone() for t in before)
-    compiled = torch.compile(
-        ops.softmax_flashv2_, fullgraph=True, dynamic=True, backend="aot_eager"
-    )
-    assert_step((x, total, new_max, compiled(x, sum=total, max=new_max)), *before)
-
-
 class Step(torch.nn.Module):
     def forward(self, x):
         return ops.softmax_flashv2_tile_max(x)

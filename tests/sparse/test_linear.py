@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from torch_ascend_ops import Sparse4to2Linear, sparse4to2_prune, sparse4to2_unpack
 
@@ -172,3 +173,28 @@ def test_compiles_and_exports(device, layer):
         x[:, 0] = 127  # No value is near a tie, which a compiled division could round otherwise.
         torch.testing.assert_close(compiled(x), layer(x))
         assert_same(exported(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("hook", ["prune", "weight_norm"])
+def test_a_weight_that_a_hook_computes_is_the_loaded_one(hook):
+    def hooked():
+        linear, mask = torch.nn.Linear(8, 3), torch.tensor([1.0, 0, 0, 1] * 2).expand(3, 8)
+        if hook == "weight_norm":
+            linear.weight.data *= mask
+            return torch.nn.utils.weight_norm(linear)
+        prune.custom_from_mask(linear, "bias", torch.tensor([1.0, 0, 1]))
+        return prune.custom_from_mask(linear, "weight", mask)
+
+    saved, loaded, x = hooked(), hooked(), torch.randn(5, 8)
+    loaded.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(Sparse4to2Linear.from_linear(loaded)(x), saved(x), rtol=0, atol=0.03)
+
+
+def test_the_stored_weight_stays_contiguous():
+    layer = Sparse4to2Linear(128, 32).to(memory_format=torch.channels_last)
+    assert all(buffer.is_contiguous() for buffer in layer.buffers())
+    state = layer.state_dict()
+    state["packed"] = state["packed"].contiguous(memory_format=torch.channels_last)
+    layer.load_state_dict(state, assign=True)
+    assert all(buffer.is_contiguous() for buffer in layer.buffers())

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_dtype
-from .._runtime.launch import kernels
+from .._runtime.launch import DTYPE_CODES, kernels
 from .._runtime.layout import empty
 from .._runtime.operator import Call, Operator
 from .._runtime.registration import register
 from .axes import (
     FLOATS_AND_INT32,
     Axes,
+    AxisView,
     axis_view,
     check_not_empty,
     in_memory_order,
+    plan_dense,
     reduced_axes,
     reduced_shape,
 )
@@ -57,9 +59,12 @@ class Argmax(Operator):
         return x.argmax(dim, keepdim).contiguous()
 
     def native(self, backend: str, call: Call) -> Tensor:
-        x, dim, _ = call
-        out = self.fake(call)
-        if dim is None or x.dim() == 0:  # The index counts in x's logical order.
+        x, dim, keepdim = call
+        _, shape, view = plan_dense("argmax", x.shape, keepdim, *(() if dim is None else (dim,)))
+        out = empty(x, shape, torch.int64)
+        if view is not None and view.length <= _MAX_LENGTH and x.is_contiguous():
+            _launch(backend, x, view, out)
+        elif dim is None or x.dim() == 0:  # The index counts in x's logical order.
             _search(backend, x.reshape(-1), (0,), out)
         elif out.numel() > 0:
             in_memory_order(functools.partial(_search, backend), x, (dim % x.dim(),), out)
@@ -82,7 +87,7 @@ def _axes(dim: int | None, rank: int) -> Axes:
 def _search(backend: str, x: Tensor, axes: Axes, out: Tensor) -> None:
     (axis,) = axes
     if x.shape[axis] <= _MAX_LENGTH:
-        kernels[backend].argmax(**axis_view(x, axis, axis + 1), out=out)
+        _launch(backend, *axis_view(x, axis, axis + 1), out)
         return
     # The winner of each part, then the first of the best among those.
     winners = []
@@ -92,3 +97,17 @@ def _search(backend: str, x: Tensor, axes: Axes, out: Tensor) -> None:
     indices = torch.cat(winners, axis)
     _search(backend, x.gather(axis, indices), axes, out)
     out.copy_(indices.gather(axis, out.view_as(winners[0])).view_as(out))
+
+
+def _launch(backend: str, x: Tensor, view: AxisView, out: Tensor) -> None:
+    outer, length, inner, outer_pitch, length_pitch = view
+    kernels[backend].argmax(
+        data=x,
+        dtype=DTYPE_CODES[x.dtype],
+        outer=outer,
+        length=length,
+        inner=inner,
+        outer_pitch=outer_pitch,
+        length_pitch=length_pitch,
+        out=out,
+    )

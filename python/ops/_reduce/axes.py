@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS
-from .._runtime.launch import DTYPE_CODES
 
 FLOATS_AND_INT32 = (*FLOATS, torch.int32)
 
@@ -20,14 +19,16 @@ Axes = tuple[int, ...]
 
 
 def as_dims(dim: Any) -> Any:
-    """The dispatcher takes a NumPy integer in a list, but not in a list's place."""
-    return [dim] if isinstance(dim, np.integer) else dim
+    """The dispatcher takes a NumPy or symbolic integer in a list, but not in a list's place."""
+    return [dim] if isinstance(dim, (int, np.integer, torch.SymInt)) else dim
 
 
 def reduced_axes(op: str, dim: Sequence[int] | None, rank: int) -> Axes:
     """The axes that `dim` names, in order. As in torch, none means all, and a scalar has dim 0."""
     if not dim:
         return tuple(range(rank))
+    if len(dim) == 1 and -rank <= dim[0] < rank:
+        return (dim[0] % rank,)
     limit = rank or 1
     for axis in dim:
         if not -limit <= axis < limit:
@@ -48,9 +49,10 @@ def check_not_empty(op: str, x: Tensor, axes: Axes, error: type[Exception] = Ind
 
 
 def reduced_shape(shape: Sequence[int], axes: Axes, keepdim: bool = True) -> list[int]:
-    if keepdim:
-        return [1 if axis in axes else size for axis, size in enumerate(shape)]
-    return [size for axis, size in enumerate(shape) if axis not in axes]
+    sizes = list(shape)
+    for axis in reversed(axes):
+        sizes[axis : axis + 1] = [1] * keepdim
+    return sizes
 
 
 def in_memory_order(
@@ -72,26 +74,53 @@ def in_memory_order(
     compute(x, axes, out)
 
 
-def axis_view(x: Tensor, start: int, stop: int) -> dict[str, Any]:
-    """The AxisView whose length is axes [start, stop) of x. x is copied if it has none."""
-    geometry = _geometry(x.shape, x.stride(), start, stop)
-    if geometry is None:
-        return axis_view(x.contiguous(), start, stop)
-    names = "outer", "length", "inner", "outer_pitch", "length_pitch"
-    return dict(zip(names, geometry, strict=True), data=x, dtype=DTYPE_CODES[x.dtype])
+class AxisView(NamedTuple):
+    """The sizes and pitches of csrc/api/axis.h."""
+
+    outer: int
+    length: int
+    inner: int
+    outer_pitch: int
+    length_pitch: int
+
+
+def axis_view(x: Tensor, start: int, stop: int) -> tuple[Tensor, AxisView]:
+    """x and the view whose length is its axes [start, stop). x is copied if it has none."""
+    view = _view(tuple(x.shape), x.stride(), start, stop)
+    return axis_view(x.contiguous(), start, stop) if view is None else (x, view)
 
 
 @functools.lru_cache(maxsize=256)
-def _geometry(shape: Axes, strides: Axes, start: int, stop: int) -> tuple[int, ...] | None:
+def plan_dense(
+    op: str, shape: torch.Size, keepdim: bool, *dim: int
+) -> tuple[Axes, tuple[int, ...], AxisView | None]:
+    """The reduced axes, the result's shape, and the view that serves if the tensor is contiguous.
+
+    There is no such view if the tensor is empty, or the axes are not adjacent.
+    """
+    sizes, axes, view = tuple(shape), reduced_axes(op, dim, len(shape)), None
+    if axes and axes[-1] - axes[0] < len(axes) and 0 not in sizes:
+        start, stop = axes[0], axes[-1] + 1
+        length, inner = prod(sizes[start:stop]), prod(sizes[stop:])
+        view = AxisView(prod(sizes[:start]), length, inner, length * inner, inner)
+    return axes, tuple(reduced_shape(sizes, axes, keepdim)), view
+
+
+def _view(shape: Axes, strides: Axes, start: int, stop: int) -> AxisView | None:
     groups = slice(start), slice(start, stop), slice(stop, None)
-    outer, length, inner = (math.prod(shape[group]) for group in groups)
+    outer, length, inner = (prod(shape[group]) for group in groups)
     outer_pitch, length_pitch, inner_pitch = (
         _common_pitch(shape[group], strides[group], dense)
         for group, dense in zip(groups, (length * inner, inner, 1), strict=True)
     )
-    if outer_pitch is None or length_pitch is None or inner_pitch != 1:
+    if (
+        outer_pitch is None
+        or length_pitch is None
+        or inner_pitch != 1
+        or inner == 1 != length_pitch
+    ):
         return None
-    return None if inner == 1 != length_pitch else (outer, length, inner, outer_pitch, length_pitch)
+    return AxisView(outer, length, inner, outer_pitch, length_pitch)
 
 
 def _common_pitch(shape: Axes, strides: Axes, if_single: int) -> int | None:

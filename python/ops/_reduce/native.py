@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._runtime.launch import DTYPE_CODES, kernels
-from .axes import Axes, axis_view, in_memory_order, reduced_shape
+from .axes import Axes, AxisView, axis_view, in_memory_order, reduced_shape
 
 SUM, MAX, MIN = range(3)  # AscendOpsReduction.
 
@@ -22,43 +21,56 @@ _PARTS = 16
 _SMALL_BYTES = 1 << 20
 
 
-@dataclass
-class Reduction:
-    backend: str
-    kind: int
-    divisor: int
-
-    def __call__(self, x: Tensor, axes: Axes, out: Tensor) -> None:
-        """Fills the contiguous `out`. x is not empty."""
-        in_memory_order(self._in_parts, x, axes, out)
-
-    def _in_parts(self, x: Tensor, axes: Axes, out: Tensor, part_bytes: int | None = None) -> None:
-        runs = _adjacent_runs(x.shape, axes)
-        if len(runs) > 1 and math.prod(x.shape[slice(*runs[0])]) < _LONG_AXIS:
-            part_bytes = part_bytes or max(x.nbytes // _PARTS, _SMALL_BYTES)
-            if x.nbytes > part_bytes:
-                out = out.view(reduced_shape(x.shape, axes))
-                widest = out.shape.index(max(out.shape))
-                for part, target in zip(x.chunk(2, widest), out.chunk(2, widest), strict=True):
-                    result = out.new_empty(target.shape)
-                    self._in_parts(part, axes, result, part_bytes)
-                    target.copy_(result)
-                return
-        for start, stop in runs[:-1]:
-            shape = reduced_shape(x.shape, tuple(range(start, stop)))
-            partial = x.new_empty(shape, dtype=torch.float32 if x.is_floating_point() else x.dtype)
-            self._launch(x, start, stop, 1, partial)
-            x = partial
-        self._launch(x, *runs[-1], self.divisor, out)
-
-    def _launch(self, x: Tensor, start: int, stop: int, divisor: int, out: Tensor) -> None:
-        view = axis_view(x, start, stop)
-        kernels[self.backend].reduce(
-            **view, reduction=self.kind, divisor=divisor, out=out, out_dtype=DTYPE_CODES[out.dtype]
-        )
+def reduce(backend: str, kind: int, divisor: int, x: Tensor, axes: Axes, out: Tensor) -> None:
+    """Fills the contiguous `out`. x is not empty."""
+    in_memory_order(functools.partial(_in_parts, backend, kind, divisor), x, axes, out)
 
 
-@functools.lru_cache(maxsize=256)
+def _in_parts(
+    backend: str,
+    kind: int,
+    divisor: int,
+    x: Tensor,
+    axes: Axes,
+    out: Tensor,
+    part_bytes: int | None = None,
+) -> None:
+    runs = _adjacent_runs(x.shape, axes)
+    if len(runs) > 1 and math.prod(x.shape[slice(*runs[0])]) < _LONG_AXIS:
+        part_bytes = part_bytes or max(x.nbytes // _PARTS, _SMALL_BYTES)
+        if x.nbytes > part_bytes:
+            out = out.view(reduced_shape(x.shape, axes))
+            widest = out.shape.index(max(out.shape))
+            for part, target in zip(x.chunk(2, widest), out.chunk(2, widest), strict=True):
+                result = out.new_empty(target.shape)
+                _in_parts(backend, kind, divisor, part, axes, result, part_bytes)
+                target.copy_(result)
+            return
+    for start, stop in runs[:-1]:
+        shape = reduced_shape(x.shape, tuple(range(start, stop)))
+        partial = x.new_empty(shape, dtype=torch.float32 if x.is_floating_point() else x.dtype)
+        launch(backend, kind, 1, *axis_view(x, start, stop), partial)
+        x = partial
+    launch(backend, kind, divisor, *axis_view(x, *runs[-1]), out)
+
+
+def launch(backend: str, kind: int, divisor: int, x: Tensor, view: AxisView, out: Tensor) -> None:
+    outer, length, inner, outer_pitch, length_pitch = view
+    kernels[backend].reduce(
+        data=x,
+        dtype=DTYPE_CODES[x.dtype],
+        outer=outer,
+        length=length,
+        inner=inner,
+        outer_pitch=outer_pitch,
+        length_pitch=length_pitch,
+        reduction=kind,
+        divisor=divisor,
+        out=out,
+        out_dtype=DTYPE_CODES[out.dtype],
+    )
+
+
 def _adjacent_runs(shape: Axes, axes: Axes) -> tuple[tuple[int, int], ...]:
     """[start, stop) of each run of reduced axes, longest first. Axes of size 1 break no run."""
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]

@@ -14,7 +14,15 @@ from .._runtime.layout import empty
 from .._runtime.operator import Call, Operator, save, saved_primals
 from .._runtime.registration import register
 from . import native
-from .axes import FLOATS_AND_INT32, Axes, as_dims, check_not_empty, reduced_axes, reduced_shape
+from .axes import (
+    FLOATS_AND_INT32,
+    Axes,
+    as_dims,
+    check_not_empty,
+    plan_dense,
+    reduced_axes,
+    reduced_shape,
+)
 
 _SIGNATURE = "(Tensor x, int[1]? dim=None, bool keepdim=False) -> Tensor"
 
@@ -49,10 +57,11 @@ class _Reduce(Operator):
     """Each reduction is locally a weighted sum over a divisor, which gives both derivatives."""
 
     kind: ClassVar[int]
+    averages: ClassVar[bool] = False
     dtypes: ClassVar[Sequence[torch.dtype]] = FLOATS_AND_INT32
 
     def divisor(self, shape: Sequence[int], axes: Axes) -> int:
-        return 1
+        return math.prod(shape[axis] for axis in axes) if self.averages else 1
 
     def weighted(self, ctx: Any, values: Tensor, saved: Sequence[Tensor]) -> Tensor:
         """`values` times the weight of each element of x."""
@@ -69,12 +78,14 @@ class _Reduce(Operator):
 
     def native(self, backend: str, call: Call) -> Tensor:
         x, dim, keepdim = call
-        axes = reduced_axes(self.name, dim, x.dim())
-        out = empty(x, reduced_shape(x.shape, axes, keepdim), x.dtype)
-        divisor = self.divisor(x.shape, axes)
-        if x.numel() == 0:
-            return out.fill_(0 if divisor else math.nan)
-        native.Reduction(backend, self.kind, divisor)(x, axes, out)
+        axes, shape, view = plan_dense(self.name, x.shape, keepdim, *(dim or ()))
+        out = empty(x, shape, x.dtype)
+        if view is not None and x.is_contiguous():
+            native.launch(backend, self.kind, view.length if self.averages else 1, x, view, out)
+        elif x.numel():
+            native.reduce(backend, self.kind, self.divisor(x.shape, axes), x, axes, out)
+        else:
+            out.fill_(0 if self.divisor(x.shape, axes) else math.nan)
         return out
 
     def forward(self, ctx: Any, call: Call) -> Tensor:
@@ -116,10 +127,8 @@ class ReduceSum(_Reduce):
 class ReduceMean(_Reduce):
     schema = f"reduce_mean{_SIGNATURE}"
     kind = native.SUM
+    averages = True
     dtypes = FLOATS
-
-    def divisor(self, shape: Sequence[int], axes: Axes) -> int:
-        return math.prod(shape[axis] for axis in axes)
 
     def reference(self, call: Call) -> Tensor:
         x, dim, keepdim = call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +17,15 @@ def check_dtype(op: str, name: str, tensor: Tensor, allowed: Sequence[torch.dtyp
         raise TypeError(f"{op}: {name} must be {names}, got {tensor.dtype}")
 
 
-def check_device(op: str, name: str, tensor: Tensor, x: Tensor) -> None:
-    if tensor.device != x.device:
-        raise ValueError(f"{op}: {name} must be on x's device, {x.device}, got {tensor.device}")
+def check_devices(op: str, call: Any) -> None:
+    """That all the tensors of an operator's call are on the first one's device."""
+    device = call[0].device
+    for i, argument in enumerate(call):
+        if i and isinstance(argument, Tensor) and argument.device != device:
+            raise ValueError(
+                f"{op}: {call._fields[i]} must be on {call._fields[0]}'s device, {device}, "
+                f"got {argument.device}"
+            )
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -22,12 +22,15 @@ DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int3
 
 
 def _on_cpu(entry: str, args: bytes, tensors: Tensors) -> None:
-    loaded["cpu"].run(entry, args, _cpu_device(torch.get_num_threads()))
+    function, device = _cpu_call(entry, torch.get_num_threads())
+    if function(args, device):
+        raise loaded["cpu"].failure(entry)
 
 
 @functools.cache
-def _cpu_device(threads: int) -> bytes:
-    return loaded["cpu"].device(Chip(threads, 0, 0, 0))
+def _cpu_call(entry: str, threads: int) -> tuple[Callable[[bytes, bytes], int], bytes]:
+    library = loaded["cpu"]
+    return library[f"ascend_ops_{entry}"], library.device(Chip(threads, 0, 0, 0))
 
 
 def _on_sim(entry: str, args: bytes, tensors: Tensors) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,20 +12,33 @@ from torch import Tensor
 
 from .torch_private import empty_on_cpu
 
+Dense = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # Shape, strides and dtype.
+
+
+def dense(shape: Sequence[int], dtype: torch.dtype) -> Dense:
+    """What an `allocator` takes to make a contiguous tensor."""
+    strides, span = [], 1
+    for size in reversed(shape):
+        strides.append(span)
+        span *= size or 1
+    return tuple(shape), tuple(strides[::-1]), dtype
+
+
+_remembered_dense = functools.lru_cache(maxsize=256)(dense)
+
+
+def allocator(like: Tensor) -> Callable[..., Tensor]:
+    """(shape, strides, dtype): an uninitialised tensor on the device of `like`, which is real."""
+    if like.is_cpu:
+        return empty_on_cpu
+    return lambda shape, _, dtype: like.new_empty(shape, dtype=dtype)
+
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`like.new_empty(shape, dtype=dtype)`, in a third of the time for an ordinary CPU tensor."""
+    """`like.new_empty(shape, dtype=dtype)`, in half the time for an ordinary CPU tensor."""
     if type(like) is Tensor and like.is_cpu:
-        shape = tuple(shape)
-        return empty_on_cpu(shape, _dense_strides(shape), dtype)
+        return empty_on_cpu(*_remembered_dense(tuple(shape), dtype))
     return like.new_empty(shape, dtype=dtype)
-
-
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) <= 2:
-        return (1,) * len(shape) if len(shape) < 2 else (shape[1] or 1, 1)
-    strides = _dense_strides(shape[1:])
-    return strides[0] * (shape[1] or 1), *strides
 
 
 def row_pitch(x: Tensor) -> int | None:
@@ -45,8 +59,20 @@ def row_pitch(x: Tensor) -> int | None:
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:
     """x and its row pitch, copied first if it has none. The pitch of expanded rows is 0."""
-    pitch = row_pitch(x)
+    pitch = x.shape[-1] if x.is_contiguous() else row_pitch(x)
     return (x.contiguous(), x.shape[-1]) if pitch is None else (x, pitch)
+
+
+def lie_apart(tensors: Iterable[Tensor]) -> bool:
+    """A quick proof that nothing overlaps: each is contiguous, and ends before the next starts."""
+    end = 0
+    for start, size, contiguous in sorted(
+        [(t.data_ptr(), t.nbytes, t.is_contiguous()) for t in tensors]
+    ):
+        if start < end or not contiguous:
+            return False
+        end = start + size
+    return True
 
 
 def overlaps_itself(x: Tensor) -> bool:
@@ -63,10 +89,6 @@ def overlaps_itself(x: Tensor) -> bool:
 
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors share a byte. Interleaved slices of one buffer do not."""
-    if a.data_ptr() > b.data_ptr():
-        a, b = b, a
-    if a.is_contiguous() and a.data_ptr() + a.nbytes <= b.data_ptr():
-        return False
     return a.numel() > 0 and b.numel() > 0 and np.shares_memory(_addresses(a), _addresses(b))
 
 

@@ -48,8 +48,11 @@ class Library(ctypes.CDLL):
 
     def run(self, entry: str, args: bytes, device: bytes) -> None:
         if getattr(self, f"ascend_ops_{entry}")(args, device):
-            reason = self.text("ascend_ops_last_error")
-            raise RuntimeError(f"{entry} failed on the {self.backend} backend: {reason}")
+            raise self.failure(entry)
+
+    def failure(self, entry: str) -> RuntimeError:
+        reason = self.text("ascend_ops_last_error")
+        return RuntimeError(f"{entry} failed on the {self.backend} backend: {reason}")
 
     def text(self, function: str) -> str:
         """The string that an exported function without arguments returns."""

@@ -26,7 +26,7 @@ class Operator:
     differentiable: ClassVar[bool] = True  # False if every output is an integer.
 
     check: Callable[[Call], None]
-    """Raises on bad arguments. It runs first on every backend and on fake tensors."""
+    """Raises on bad arguments. It runs on every backend and on fake tensors, all on one device."""
     check_addresses: Callable[[Call], None]
     """For an op that writes its inputs, the checks that need real tensors."""
     fake: Callable[[Call], Any]
@@ -34,7 +34,7 @@ class Operator:
     reference: Callable[[Call], Any]
     """The op in pure torch."""
     native: Callable[[str, Call], Any]
-    """(backend, call): the op on "cpu", "sim" or "npu"."""
+    """(backend, call): the op on "cpu", "sim" or "npu". It returns no views."""
     vmap: Callable[[int, Call, Call], Any]
     """(batch size, each argument's batch axis or None, call): the outputs and their batch axes."""
 
@@ -54,14 +54,18 @@ class Operator:
 
     def compute(self, backend: str, call: Call) -> Any:
         if backend == "reference":
-            with private.no_autocast():
-                return self.reference(call)
+            return self.in_torch(call)
         if call[0].dtype is torch.float64:
             raise TypeError(
                 f"{self.name}: the {backend} backend has no float64; convert the input to float32, "
                 "or run it as a CPU tensor on the reference backend"
             )
         return self.native(backend, call)
+
+    def in_torch(self, call: Call) -> Any:
+        # Without view tracking, an output that is a view of a temporary is an ordinary tensor.
+        with private.no_autocast(), private.below_view_tracking():
+            return self.reference(call)
 
     def check_derivatives(self, call: Call) -> None:
         """Raises, before anything runs, if a derivative is wanted that cannot be given."""

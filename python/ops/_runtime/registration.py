@@ -10,6 +10,7 @@ from torch import Tensor
 from . import npu
 from . import torch_private as private
 from .backend import cpu_backend
+from .checks import check_devices
 from .operator import Call, Operator
 
 _LIBRARY = torch.library.Library("ascend", "FRAGMENT")
@@ -22,34 +23,41 @@ def register(cls: _O) -> _O:
     op, make_call, check, compute = operator.op, operator.Call, operator.check, operator.compute
     written = [i for i, a in enumerate(op._schema.arguments) if a.alias_info is not None]
     function = _autograd_function(operator)
+    native = operator.native if cls.compute is Operator.compute else compute  # A call less.
 
-    def run(backend: str, call: Call) -> Any:
-        if written:
-            operator.check_addresses(call)
-            torch.autograd.graph.increment_version([call[i] for i in written])
-        # Without view tracking, an output that is a view of a temporary is an ordinary tensor.
-        with private.below_view_tracking():
-            return compute(backend, call)
+    def prepare_to_write(call: Call) -> None:
+        operator.check_addresses(call)
+        torch.autograd.graph.increment_version([call[i] for i in written])
 
-    def on_cpu(call: Call) -> Any:
+    def on_cpu(call: Call) -> Any:  # A tensor on any other device would have outranked the CPU.
         check(call)
-        return run(cpu_backend(call[0]), call)
+        if written:
+            prepare_to_write(call)
+        backend = cpu_backend(call[0])
+        return native(backend, call) if backend == "cpu" else compute(backend, call)
 
     def on_npu(call: Call) -> Any:
+        check_devices(operator.name, call)
         check(call)
         plain = make_call(*[npu.in_plain_format(a) if isinstance(a, Tensor) else a for a in call])
-        result = run("npu", plain)
+        if written:
+            prepare_to_write(plain)
+        result = compute("npu", plain)
         for i in written:
             if plain[i] is not call[i]:
                 call[i].copy_(plain[i])
         return result
 
     def elsewhere(call: Call) -> Any:
+        check_devices(operator.name, call)
         check(call)
-        return run("reference", call)
+        if written:
+            prepare_to_write(call)
+        return compute("reference", call)
 
     def fake(call: Call) -> Any:
         private.pin_symbolic_floats(call)
+        check_devices(operator.name, call)
         check(call)
         return operator.fake(call)
 

@@ -7,8 +7,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from .._runtime.checks import FLOATS, check_device, check_dtype, compute_dtype
-from .._runtime.layout import overlap, overlaps_itself
+from .._runtime.checks import FLOATS, check_dtype, compute_dtype
+from .._runtime.layout import lie_apart, overlap, overlaps_itself
+from .._runtime.operator import Call, Operator
 from .._runtime.torch_private import check_value
 from .reference import NZ_WIDTH
 
@@ -16,13 +17,40 @@ from .reference import NZ_WIDTH
 _REPEATS = {torch.float32: 8, torch.float64: 8, torch.float16: 16, torch.bfloat16: 16}
 
 
-def leading_shape(x: Tensor, layout: str) -> tuple[int, ...]:
+def leading_shape(tile: torch.Size, layout: str) -> tuple[int, ...]:
     """[..., M]: one entry per row."""
-    shape = tuple(x.shape)
+    shape = tuple(tile)
     return shape[:-1] if layout == "nd" else (*shape[:-3], shape[-2])
 
 
-def check_tile(op: str, x: Tensor, layout: str, valid_cols: int | None) -> None:
+def check_step(operator: Operator, call: Call) -> None:
+    """`call` has a tile, a sum, a max and the options."""
+    x, sum, max, layout, valid_cols = call
+    op, shape, dtype = operator.name, x.shape, x.dtype
+    if dtype not in FLOATS or layout != "nd" or not shape or valid_cols is not None:
+        _check_tile(op, x, layout, valid_cols)
+    if sum is None or max is None:
+        if sum is not max:
+            given = "max" if sum is None else "sum"
+            raise ValueError(f"{op}: give both in_sum and in_max or neither, got only in_{given}")
+        return
+    state_shape, state_dtype = sum.shape, sum.dtype
+    if state_dtype is not dtype:
+        check_dtype(op, call._fields[1], sum, (compute_dtype(dtype), dtype))
+    leading = leading_shape(shape, layout)
+    if state_shape != (*leading, 1) and state_shape != (*leading, _REPEATS[state_dtype]):
+        raise ValueError(
+            f"{op}: {call._fields[1]} must have shape {[*leading, 1]} or "
+            f"{[*leading, _REPEATS[state_dtype]]}, got {list(state_shape)}"
+        )
+    if max.dtype is not state_dtype or max.shape != state_shape:
+        raise ValueError(
+            f"{op}: {call._fields[2]} must match {call._fields[1]}, which is {state_dtype} "
+            f"{list(state_shape)}, got {max.dtype} {list(max.shape)}"
+        )
+
+
+def _check_tile(op: str, x: Tensor, layout: str, valid_cols: int | None) -> None:
     check_dtype(op, "x", x, FLOATS)
     check_rank(op, x.dim(), layout)
     if layout == "nz" and x.shape[-1] != NZ_WIDTH:
@@ -43,33 +71,9 @@ def check_rank(op: str, rank: int, layout: str) -> None:
         raise ValueError(f"{op}: an {layout} x must be {form}, got {rank} dimensions")
 
 
-def check_state(
-    op: str, x: Tensor, layout: str, sum: Tensor | None, max: Tensor | None, prefix: str
-) -> None:
-    """`prefix` turns "sum" and "max" into the op's names for them."""
-    if sum is None or max is None:
-        if sum is not max:
-            given = "max" if sum is None else "sum"
-            raise ValueError(f"{op}: give both in_sum and in_max or neither, got only in_{given}")
-        return
-    dtype, shape = sum.dtype, sum.shape
-    check_dtype(op, prefix + "sum", sum, (compute_dtype(x.dtype), x.dtype))
-    check_device(op, prefix + "sum", sum, x)
-    check_device(op, prefix + "max", max, x)
-    leading = leading_shape(x, layout)
-    if shape != (*leading, 1) and shape != (*leading, _REPEATS[dtype]):
-        raise ValueError(
-            f"{op}: {prefix}sum must have shape {[*leading, 1]} or {[*leading, _REPEATS[dtype]]}, "
-            f"got {list(shape)}"
-        )
-    if max.dtype is not dtype or max.shape != shape:
-        raise ValueError(
-            f"{op}: {prefix}max must match {prefix}sum, which is {dtype} {list(shape)}, "
-            f"got {max.dtype} {list(max.shape)}"
-        )
-
-
 def check_disjoint(op: str, **tensors: Tensor) -> None:
+    if lie_apart(tensors.values()):
+        return
     for name, tensor in tensors.items():
         if overlaps_itself(tensor):
             raise ValueError(

@@ -2,58 +2,79 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import torch
 from torch import Tensor
 
 from .._runtime.launch import DTYPE_CODES, kernels
-from .._runtime.layout import as_rows, row_pitch
+from .._runtime.layout import Dense, allocator, as_rows, dense
 from .._runtime.operator import Call
+from .checks import leading_shape
 from .reference import NZ_WIDTH
 
 
 def forward(
-    backend: str,
-    call: Call,
-    y: Tensor,
-    sum: Tensor,
-    max: Tensor,
-    exp_max: Tensor,
-    tile_max: Tensor | None = None,
-) -> None:
-    """Fills the outputs. y needs a row pitch; the rest are dense."""
+    backend: str, call: Call, *, in_place: bool = False, wants_tile_max: bool = False
+) -> tuple[Tensor, ...]:
+    """y, sum, max, exp_max and perhaps tile_max. In place, the first three may be copies."""
     x, in_sum, in_max, layout, valid_cols = call
-    width = sum.shape[-1]
-    if not (rows := sum.numel() // width):
-        return
-    cols, nz_rows = _columns_and_nz_rows(x, layout)
-    x, x_pitch = _tile(x, layout)
-    kernels[backend].softmax(
-        dtype=DTYPE_CODES[x.dtype],
-        rows=rows,
-        cols=cols,
-        valid_cols=cols if valid_cols is None else valid_cols,
-        nz_rows=nz_rows,
-        x=x,
-        x_pitch=x_pitch,
-        y=y,
-        y_pitch=row_pitch(y),
-        state_dtype=DTYPE_CODES[sum.dtype],
-        state_width=width,
-        in_sum=None if in_sum is None else in_sum.contiguous(),
-        in_max=None if in_max is None else in_max.contiguous(),
-        sum=sum,
-        max=max,
-        exp_max=exp_max,
-        tile_max=tile_max,
+    state = () if in_sum is None else (in_sum.shape[-1], in_sum.dtype)
+    rows, cols, nz_rows, dtype, state_dtype, width, tile, statistic = _plan(
+        x.shape, x.dtype, layout, *state
     )
+    x_pitch, new = cols, allocator(x)
+    if not x.is_contiguous():
+        x, x_pitch = _tile(x, layout)
+    if state:
+        in_sum, in_max = in_sum.contiguous(), in_max.contiguous()
+    if in_place:
+        y, y_pitch, sum, max = x, x_pitch, in_sum, in_max
+    else:
+        y, y_pitch, sum, max = new(*tile), cols, new(*statistic), new(*statistic)
+    exp_max, tile_max = new(*statistic), new(*statistic) if wants_tile_max else None
+    if rows:
+        kernels[backend].softmax(
+            dtype=dtype,
+            rows=rows,
+            cols=cols,
+            valid_cols=cols if valid_cols is None else valid_cols,
+            nz_rows=nz_rows,
+            x=x,
+            x_pitch=x_pitch,
+            y=y,
+            y_pitch=y_pitch,
+            state_dtype=state_dtype,
+            state_width=width,
+            in_sum=in_sum,
+            in_max=in_max,
+            sum=sum,
+            max=max,
+            exp_max=exp_max,
+            tile_max=tile_max,
+        )
+    return (y, sum, max, exp_max) if tile_max is None else (y, sum, max, exp_max, tile_max)
 
 
-def forward_in_place(backend: str, call: Call, exp_max: Tensor) -> None:
-    dense = _tile(call.x, call.layout)[0], call.sum.contiguous(), call.max.contiguous()
-    forward(backend, (*dense, call.layout, call.valid_cols), *dense, exp_max)
-    for original, result in zip(call, dense, strict=False):
-        if result is not original:
-            original.copy_(result)
+@functools.lru_cache(maxsize=256)
+def _plan(
+    shape: torch.Size,
+    dtype: torch.dtype,
+    layout: str,
+    width: int = 1,
+    state_dtype: torch.dtype = torch.float32,
+) -> tuple[int, int, int, int, int, int, Dense, Dense]:
+    leading = leading_shape(shape, layout)
+    return (
+        math.prod(leading),
+        *_columns_and_nz_rows(shape, layout),
+        DTYPE_CODES[dtype],
+        DTYPE_CODES[state_dtype],
+        width,
+        dense(shape, dtype),
+        dense((*leading, width), state_dtype),
+    )
 
 
 def backward(
@@ -61,7 +82,7 @@ def backward(
 ) -> None:
     if not (rows := call.tile_max.shape[:-1].numel()):
         return
-    cols, nz_rows = _columns_and_nz_rows(call.x, call.layout)
+    cols, nz_rows = _columns_and_nz_rows(call.x.shape, call.layout)
     x, x_pitch = _tile(call.x, call.layout)
     grad_y, grad_y_pitch = (None, 0) if call.grad_y is None else _tile(call.grad_y, call.layout)
     kernels[backend].softmax_backward(
@@ -87,8 +108,7 @@ def backward(
     )
 
 
-def _columns_and_nz_rows(x: Tensor, layout: str) -> tuple[int, int]:
-    shape = x.shape
+def _columns_and_nz_rows(shape: torch.Size, layout: str) -> tuple[int, int]:
     return (shape[-1], 0) if layout == "nd" else (shape[-3] * NZ_WIDTH, shape[-2])
 
 

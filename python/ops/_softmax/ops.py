@@ -22,7 +22,7 @@ from .._runtime.operator import (
 )
 from .._runtime.registration import register
 from . import native
-from .checks import check_disjoint, check_rank, check_state, check_tile, leading_shape
+from .checks import check_disjoint, check_rank, check_step, leading_shape
 from .reference import Step
 
 _OPTIONS = '*, str layout="nd", SymInt? valid_cols=None'
@@ -35,11 +35,7 @@ Outputs = tuple[Tensor, ...]
 class _Step(Operator):
     """An op whose arguments are a tile, a sum, a max and the options."""
 
-    state_prefix = "in_"
-
-    def check(self, call: Call) -> None:
-        check_tile(self.name, call.x, call.layout, call.valid_cols)
-        check_state(self.name, call.x, call.layout, call[1], call[2], self.state_prefix)
+    check = check_step
 
     def vmap(self, size: int, dims: Call, call: Call) -> tuple[Any, int]:
         batched = self.Call._make(
@@ -55,23 +51,19 @@ class SoftmaxFlashv2(_Step):
     schema = f"softmax_flashv2({_ARGUMENTS}) -> ({_RESULTS})"
     outputs = 4
 
-    def _allocate(self, call: Call) -> Outputs:
-        x, in_sum = call.x, call.in_sum
-        if in_sum is None:
-            shape, dtype = (*leading_shape(x, call.layout), 1), compute_dtype(x.dtype)
-        else:
-            shape, dtype = in_sum.shape, in_sum.dtype
-        return empty(x, x.shape, x.dtype), *[empty(x, shape, dtype) for _ in range(1, self.outputs)]
-
-    fake = _allocate
+    def fake(self, call: Call) -> Outputs:
+        x, like = call.x, call.in_sum
+        if like is None:
+            like = x.new_empty(
+                (*leading_shape(x.shape, call.layout), 1), dtype=compute_dtype(x.dtype)
+            )
+        return x.new_empty(x.shape), *[like.new_empty(like.shape) for _ in range(1, self.outputs)]
 
     def reference(self, call: Call) -> Outputs:
         return Step(*call).outputs()[: self.outputs]
 
     def native(self, backend: str, call: Call) -> Outputs:
-        outputs = self._allocate(call)
-        native.forward(backend, call, *outputs)
-        return outputs
+        return native.forward(backend, call, wants_tile_max=self.outputs == 5)
 
     def forward(self, ctx: Any, call: Call) -> Outputs:
         tensors, ctx.options = call[:3], {"layout": call.layout, "valid_cols": call.valid_cols}
@@ -116,10 +108,9 @@ class SoftmaxFlashv2InPlace(_Step):
         " -> Tensor exp_max"
     )
     differentiable = False
-    state_prefix = ""
 
     def fake(self, call: Call) -> Tensor:
-        return empty(call.sum, call.sum.shape, call.sum.dtype)
+        return call.sum.new_empty(call.sum.shape)
 
     def check_addresses(self, call: Call) -> None:
         check_disjoint(self.name, x=call.x, sum=call.sum, max=call.max)
@@ -133,15 +124,10 @@ class SoftmaxFlashv2InPlace(_Step):
                 )
 
     def reference(self, call: Call) -> Tensor:
-        *results, exp_max, _ = Step(*call).outputs()
-        for tensor, result in zip(call[:3], results, strict=True):
-            tensor.copy_(result)
-        return exp_max
+        return _write_back(call, Step(*call).outputs())
 
     def native(self, backend: str, call: Call) -> Tensor:
-        exp_max = self.fake(call)
-        native.forward_in_place(backend, call, exp_max)
-        return exp_max
+        return _write_back(call, native.forward(backend, call, in_place=True))
 
     def vmap(self, size: int, dims: Call, call: Call) -> tuple[Any, int]:
         if None in dims[:3]:
@@ -188,3 +174,11 @@ class _Backward(FollowsBackend):
         outputs = self.fake(call)
         native.backward(backend, call, *outputs)
         return outputs
+
+
+def _write_back(call: Call, step: Outputs) -> Tensor:
+    """Leaves y, sum and max in the call's tensors, and returns exp_max."""
+    for i in range(3):
+        if step[i] is not call[i]:
+            call[i].copy_(step[i])
+    return step[3]

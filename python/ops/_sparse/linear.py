@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -42,6 +43,7 @@ class Sparse4to2Linear(nn.Module):
         device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__()
+        in_features, out_features = operator.index(in_features), operator.index(out_features)
         if not 1 <= in_features <= MAX_K:
             raise ValueError(f"{_NAME}: in_features must be from 1 to {MAX_K}, got {in_features}")
         if out_features < 0:
@@ -70,6 +72,7 @@ class Sparse4to2Linear(nn.Module):
         # A subclass with its own forward, such as an adapter, computes something else.
         if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
             raise TypeError(f"{op}: linear must be a plain nn.Linear, got {type(linear)}")
+        _run_weight_hooks(linear)
         weight = linear.weight.detach()
         out_features, in_features = weight.shape
         layer = cls(in_features, out_features, linear.bias is not None, weight.device)
@@ -111,13 +114,15 @@ class Sparse4to2Linear(nn.Module):
         return f"{sizes}, bias={self.bias is not None}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Sparse4to2Linear:
-        """`.half()` and its kin change the dtype of the bias alone."""
+        """`.half()` and its kin change the dtype of the bias alone, and no layout changes."""
 
         def convert(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            changed = result.dtype != tensor.dtype
-            fixed = any(tensor is getattr(self, name) for name in _FIXED_DTYPE)
-            return tensor.to(result.device) if changed and fixed else result
+            if result.dtype != tensor.dtype and any(
+                tensor is getattr(self, name) for name in _FIXED_DTYPE
+            ):
+                result = tensor.to(result.device)
+            return result.contiguous()
 
         return super()._apply(convert, recurse)
 
@@ -136,6 +141,14 @@ class Sparse4to2Linear(nn.Module):
             if (saved := state_dict.get(prefix + name)) is not None:
                 check_dtype(_NAME, prefix + name, saved, (getattr(self, name).dtype,))
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+        self.packed, self.index = self.packed.contiguous(), self.index.contiguous()  # If assigned.
+
+
+def _run_weight_hooks(linear: nn.Linear) -> None:
+    """Pruning and the old weight_norm keep a plain attribute, stale until the next call."""
+    if "weight" in vars(linear) or isinstance(vars(linear).get("bias"), Tensor):
+        with torch.no_grad():
+            linear(next(linear.parameters(), linear.weight).new_zeros(1, linear.in_features))
 
 
 def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:

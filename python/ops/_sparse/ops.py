@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.checks import check_device, check_dtype
+from .._runtime.checks import check_dtype
 from .._runtime.launch import DTYPE_CODES, kernels
 from .._runtime.layout import as_rows, empty
 from .._runtime.operator import Call, Operator, batch_first
@@ -15,6 +16,13 @@ from .._runtime.registration import register
 from . import format as stored
 
 OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_DTYPES = (
+    torch.int8,
+    torch.int8,
+    torch.uint8,
+    torch.float32,
+    torch.float32,
+)  # Of the matmul's tensors.
 
 # Not every device multiplies integer matrices. Over this many columns no sum passes 2^23, so
 # float32 is exact, even where its operands are cut to TF32 or bfloat16.
@@ -40,10 +48,16 @@ class _SparseOperator(Operator):
         return tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True)), 0
 
 
-@register
-class Pack(_SparseOperator):
-    schema = "sparse4to2_pack(Tensor weight) -> (Tensor packed, Tensor index)"
+class _FormatOperator(_SparseOperator):
     differentiable = False
+
+    def native(self, backend: str, call: Call) -> Any:
+        return self.in_torch(call)
+
+
+@register
+class Pack(_FormatOperator):
+    schema = "sparse4to2_pack(Tensor weight) -> (Tensor packed, Tensor index)"
 
     def check(self, call: Call) -> None:
         (weight,) = call
@@ -57,31 +71,27 @@ class Pack(_SparseOperator):
         packed_shape, index_shape = stored.stored_shapes(*weight.shape)
         return weight.new_empty(packed_shape), weight.new_empty(index_shape, dtype=torch.uint8)
 
-    def compute(self, backend: str, call: Call) -> tuple[Tensor, Tensor]:
+    def reference(self, call: Call) -> tuple[Tensor, Tensor]:
         stored.check_two_of_four(self.name, "weight", call.weight, "see sparse4to2_prune")
         return stored.pack(call.weight)
 
 
 @register
-class Unpack(_SparseOperator):
+class Unpack(_FormatOperator):
     schema = "sparse4to2_unpack(Tensor packed, Tensor index, SymInt n, SymInt k) -> Tensor"
-    differentiable = False
 
     def check(self, call: Call) -> None:
         packed, index, n, k = call
         if n < 0 or k < 0:
             raise ValueError(f"{self.name}: n and k must not be negative, got {n} and {k}")
+        check_dtype(self.name, "packed", packed, (torch.int8,))
+        check_dtype(self.name, "index", index, (torch.uint8,))
         _check_stored(self.name, packed, index, n, k)
-        if index.device != packed.device:
-            raise ValueError(
-                f"{self.name}: index must be on packed's device, {packed.device}, "
-                f"got {index.device}"
-            )
 
     def fake(self, call: Call) -> Tensor:
         return call.packed.new_empty((call.n, call.k))
 
-    def compute(self, backend: str, call: Call) -> Tensor:
+    def reference(self, call: Call) -> Tensor:
         return stored.unpack(*call, torch.int8)
 
 
@@ -94,19 +104,19 @@ class QuantMatmul(_SparseOperator):
 
     def check(self, call: Call) -> None:
         x, packed, index, x_scale, weight_scale, bias, out_dtype = call
-        op = self.name
-        check_dtype(op, "x", x, (torch.int8,))
-        if x.dim() == 0:
+        op, shape, columns = self.name, x.shape, weight_scale.shape
+        if (x.dtype, packed.dtype, index.dtype, x_scale.dtype, weight_scale.dtype) != _DTYPES:
+            for name, tensor, dtype in zip(call._fields, call, _DTYPES, strict=False):
+                check_dtype(op, name, tensor, (dtype,))
+        if not shape:
             raise ValueError(f"{op}: x must be [..., K], got a scalar")
-        _check_k(op, "x", x.shape[-1])
-        _check_x_scale(op, x_scale, x.shape[:-1])
-        check_dtype(op, "weight_scale", weight_scale, (torch.float32,))
-        if weight_scale.dim() != 1:
-            raise ValueError(f"{op}: weight_scale must be [N], got {list(weight_scale.shape)}")
-        _check_stored(op, packed, index, weight_scale.shape[0], x.shape[-1])
+        _check_k(op, "x", shape[-1])
+        _check_x_scale(op, x_scale.shape, shape[:-1])
+        if len(columns) != 1:
+            raise ValueError(f"{op}: weight_scale must be [N], got {list(columns)}")
+        _check_stored(op, packed, index, columns[0], shape[-1])
         if bias is not None:
             check_dtype(op, "bias", bias, OUT_DTYPES)
-            check_device(op, "bias", bias, x)
             if bias.shape != weight_scale.shape:
                 raise ValueError(
                     f"{op}: bias must have weight_scale's shape, {list(weight_scale.shape)}, "
@@ -116,10 +126,6 @@ class QuantMatmul(_SparseOperator):
             raise TypeError(
                 f"{op}: out_dtype must be bfloat16, float16 or float32, got {out_dtype}"
             )
-        check_device(op, "packed", packed, x)
-        check_device(op, "index", index, x)
-        check_device(op, "x_scale", x_scale, x)
-        check_device(op, "weight_scale", weight_scale, x)
 
     def fake(self, call: Call) -> Tensor:
         shape = *call.x.shape[:-1], call.weight_scale.shape[0]
@@ -144,17 +150,18 @@ class QuantMatmul(_SparseOperator):
     def native(self, backend: str, call: Call) -> Tensor:
         x, packed, index, x_scale, weight_scale, bias, _ = call
         out = self.fake(call)
-        if out.numel() == 0:
+        if not (count := out.numel()):
             return out
-        n = weight_scale.shape[0]
-        if x.shape[-1] == 0:  # One column of zeros has the same product.
+        n, k = weight_scale.numel(), x.shape[-1]
+        if k == 0:  # One column of zeros has the same product.
+            k = 1
             x = x.new_zeros((*x.shape[:-1], 1))
             packed, index = stored.pack(x.new_zeros((n, 1)))
         x, x_pitch = as_rows(x)
         kernels[backend].sparse_matmul(
-            m=out.numel() // n,
+            m=count // n,
             n=n,
-            k=x.shape[-1],
+            k=k,
             x=x,
             x_pitch=x_pitch,
             packed=packed.contiguous(),
@@ -176,7 +183,7 @@ class QuantMatmul(_SparseOperator):
         x_scale = batch_first(call.x_scale, dims.x_scale, size)
         if x.dim() == 1:
             raise ValueError(f"{self.name}: x must be [..., K], got a scalar")
-        _check_x_scale(self.name, x_scale.new_empty(x_scale.shape[1:]), x.shape[1:-1])
+        _check_x_scale(self.name, x_scale.shape[1:], x.shape[1:-1])
         if all(length == 1 for length in x_scale.shape[1:]):
             x_scale = x_scale.reshape(size, *[1] * (x.dim() - 2)).expand(x.shape[:-1])
         return self(call._replace(x=x, x_scale=x_scale)), 0
@@ -187,11 +194,9 @@ def _check_k(op: str, name: str, k: int) -> None:
         raise ValueError(f"{op}: {name} must have at most {stored.MAX_K} columns (K), got {k}")
 
 
-def _check_x_scale(op: str, x_scale: Tensor, leading: torch.Size) -> None:
-    check_dtype(op, "x_scale", x_scale, (torch.float32,))
-    shape = x_scale.shape
+def _check_x_scale(op: str, shape: torch.Size, leading: torch.Size) -> None:
     per_row = shape == leading if len(shape) == len(leading) else shape == (*leading, 1)
-    if not per_row and x_scale.numel() != 1:
+    if not per_row and math.prod(shape) != 1:
         raise ValueError(
             f"{op}: x_scale must be {list(leading)}, {[*leading, 1]} or one value, "
             f"got {list(shape)}"
@@ -199,8 +204,6 @@ def _check_x_scale(op: str, x_scale: Tensor, leading: torch.Size) -> None:
 
 
 def _check_stored(op: str, packed: Tensor, index: Tensor, n: int, k: int) -> None:
-    check_dtype(op, "packed", packed, (torch.int8,))
-    check_dtype(op, "index", index, (torch.uint8,))
     packed_shape, index_shape = stored.stored_shapes(n, k)
     if packed.shape != packed_shape or index.shape != index_shape:
         raise ValueError(
