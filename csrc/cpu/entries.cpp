@@ -6,6 +6,7 @@
 #include <new>
 
 #include "api/argmax.h"
+#include "api/attention.h"
 #include "api/error.h"
 #include "api/pows.h"
 #include "api/reduce.h"
@@ -49,6 +50,8 @@
   }
 
 ENTRY(argmax, Argmax, ArgmaxArgs, FLOAT_BUILDS)
+ENTRY(attention, Attention, AttentionArgs, FLOAT_BUILDS)
+ENTRY(attention_backward, AttentionBackward, AttentionBackwardArgs, FLOAT_BUILDS)
 ENTRY(pows, Pows, PowsArgs, FLOAT_BUILDS)
 ENTRY(reduce, Reduce, ReduceArgs, FLOAT_BUILDS)
 ENTRY(softmax, Softmax, SoftmaxArgs, FLOAT_BUILDS)

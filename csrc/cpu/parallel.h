@@ -32,7 +32,8 @@ void ParallelFor(const AscendOpsDevice& device, int64_t count, int64_t grain, co
 }
 
 // For items of uneven cost: calls body(item, worker) for each of [0, count), giving the next item
-// to whichever worker is free. Put the costly ones first. The rules are those of ParallelFor.
+// to whichever worker is free. Put the costly ones first. The rules are those of ParallelFor, but
+// an item may wait for an earlier one, which some worker has always begun.
 template <class Body>
 void ParallelForEach(const AscendOpsDevice& device, int64_t count, int64_t grain,
                      const Body& body) {

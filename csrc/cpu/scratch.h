@@ -8,6 +8,10 @@
 
 namespace ascend_ops {
 
+constexpr int64_t kLineBytes = 64;
+
+constexpr int64_t WholeLines(int64_t bytes) { return (bytes + kLineBytes - 1) & -kLineBytes; }
+
 // Uninitialised, and aligned to a cache line. Make it outside any parallel loop: it may throw
 // std::bad_alloc, which the entry point reports.
 class Scratch {
@@ -26,6 +30,26 @@ class Scratch {
   int64_t pitch_;
   void* allocation_;
   char* start_;
+};
+
+// Deals out one stretch of scratch memory as arrays, each aligned to a cache line. Without a start
+// it only adds up their sizes, so the code that lays buffers out also measures them.
+class Arena {
+ public:
+  explicit Arena(void* start = nullptr) : start_(reinterpret_cast<uintptr_t>(start)) {}
+
+  template <class T>
+  T* Take(int64_t count) {
+    const uintptr_t address = start_ + bytes_;
+    bytes_ += WholeLines(count * sizeof(T));
+    return reinterpret_cast<T*>(address);
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  uintptr_t start_;
+  int64_t bytes_ = 0;
 };
 
 }  // namespace ascend_ops

@@ -62,6 +62,17 @@ ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
 }
 #endif
 
+ASCEND_OPS_INLINE Floats Abs(Floats x) { return (Floats)((Uints)x & 0x7fffffff); }
+
+// To about 3 ulp: a Pade approximant near 0, where the form with e^-2x would cancel.
+ASCEND_OPS_INLINE Floats Tanh(Floats x) {
+  const Floats a = Abs(x), square = a * a, e = ExpNonPositive(-2 * a);
+  const Ints small = a < 0.75f;
+  const Floats above = small ? a * Polynomial(square, 1.0f, 1.0f / 9, 1.0f / 945) : 1 - e;
+  const Floats below = small ? Polynomial(square, 1.0f, 4.0f / 9, 1.0f / 63) : 1 + e;
+  return (Floats)((Uints)(above / below) | ((Uints)x & 0x80000000));
+}
+
 struct Decomposed {
   Floats exponent;
   Floats mantissa;  // From the root of 1/2 to that of 2.

@@ -18,6 +18,12 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(ASCEND_OPS_AVX512) || defined(ASCEND_OPS_NEON)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // Also what comparisons give.
 using Uints = uint32_t __attribute__((vector_size(4 * kLanes)));

@@ -29,7 +29,12 @@ template <class T>
 constexpr T Lesser(T a, T b) {
   return b < a ? b : a;
 }
+template <class T>
+constexpr T Greater(T a, T b) {
+  return a < b ? b : a;
+}
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 // Calls body(T{}) with the element type of a float dtype.
 template <class Body>
@@ -193,9 +198,26 @@ template <int kDistance>
 constexpr int PartnerLane(int lane) {
   return lane ^ kDistance;
 }
-template <int kParity>
-constexpr int EveryOtherLane(int lane) {
-  return 2 * lane + kParity;
+
+// One half of what the vectors kDistance apart exchange in a transposition. The first two steps
+// stay within 128 bits and the others move whole blocks, so each is a single instruction.
+template <int kDistance, int kHalf>
+constexpr int ExchangedLane(int lane) {
+  if (kDistance < 4) return (lane & 2 ? kLanes : 0) + (lane & ~3) + lane % 2 * 2 + kHalf;
+  return (lane & kDistance ? kLanes - kDistance : 0) + lane + kHalf * kDistance;
+}
+
+// Lane j of x[i] trades places with lane i of x[j].
+template <int kDistance = 1>
+ASCEND_OPS_INLINE void TransposeLanes(Floats (&x)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kDistance) continue;
+    const Floats a = x[i], b = x[i | kDistance];
+    x[i] = Shuffle<ExchangedLane<kDistance, 0>>(a, b);
+    x[i | kDistance] = Shuffle<ExchangedLane<kDistance, 1>>(a, b);
+  }
+  if constexpr (2 * kDistance < kLanes) TransposeLanes<2 * kDistance>(x);
 }
 
 // Combines the lanes as a binary tree.
@@ -216,7 +238,8 @@ ASCEND_OPS_INLINE V FoldEach(const V* x, const Combine& combine) {
     return *x;
   } else {
     const V a = FoldEach<kCount / 2>(x, combine), b = FoldEach<kCount / 2>(x + kCount / 2, combine);
-    return combine(Shuffle<EveryOtherLane<0>>(a, b), Shuffle<EveryOtherLane<1>>(a, b));
+    return combine(Shuffle<ExchangedLane<kCount / 2, 0>>(a, b),
+                   Shuffle<ExchangedLane<kCount / 2, 1>>(a, b));
   }
 }
 

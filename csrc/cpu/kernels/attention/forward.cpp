@@ -1,0 +1,188 @@
+// Deals the forward out to threads, and turns the kernels' row states into out and lse.
+//
+// Which kernel a sequence gets, and where its keys are split, depend on that sequence alone. How
+// rows and heads are bundled into items depends on the batch and the threads, and changes no bit.
+
+#include "cpu/kernels/attention/forward.h"
+
+#include "cpu/subnormals.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+namespace {
+
+constexpr int64_t kMaxDecodedRows = 12;
+constexpr int64_t kMaxDecodedHeads = 8;  // In one item.
+constexpr int64_t kMaxSplitRows = 128;   // More rows give the threads enough to share.
+constexpr int64_t kItemsPerThread = 4;   // So that the last item leaves little idle time.
+
+// How the keys of one sequence are cut.
+struct Splits {
+  explicit Splits(const Sequence& sequence) : rows(sequence.rows().size()) {
+    keys = rows ? sequence.SeenByAny(sequence.rows()) : Range{};
+    // Splits grow with the rows, which keeps their states to a few percent of the keys' memory.
+    length = decoded()               ? kMaxKeysInSight
+             : rows <= kMaxSplitRows ? 24 * RoundUp(rows, 32)
+                                     : kMaxAttentionTokens;
+    count = Greater<int64_t>(CeilDiv(keys.size(), length), 1);
+  }
+
+  bool decoded() const { return rows <= kMaxDecodedRows; }
+
+  int64_t rows;
+  Range keys;
+  int64_t length;
+  int64_t count;
+};
+
+// The sizes of items, for a whole call.
+struct Bundling {
+  Bundling(const AttentionProblem& p, int64_t threads) {
+    int64_t prefilled = 0, decoded = 0;
+    for (int64_t n = 0; n < p.sequences; ++n) {
+      const Splits splits(Sequence(p, n));
+      int64_t& most = splits.decoded() ? decoded_rows : block_rows;
+      most = Greater(most, splits.rows);
+      if (splits.rows == 0) continue;
+      (splits.decoded() ? decoded : prefilled) +=
+          splits.count * (splits.decoded() ? 1 : splits.rows);
+      // Reading a key takes about as long as four rows' arithmetic.
+      products += 1.0 * p.key_heads * (splits.rows + 4) * (splits.keys.size() + 16) *
+                  (p.width + p.value_width);
+    }
+    const int64_t items = threads > 1 ? threads * kItemsPerThread : 1;
+
+    // A block's queries and sums stay in the L2 cache.
+    const int64_t cached = Lesser<int64_t>(512, (1 << 16) / (p.width + p.value_width));
+    const int64_t shared = prefilled * p.key_heads / items;
+    if (block_rows) {
+      block_rows =
+          RoundUp(Greater<int64_t>(Lesser(block_rows, Lesser(cached, shared)), 1), kProductColumns);
+    }
+
+    // Heads that are neighbours in memory are read together.
+    const bool interleaved = p.block_table || p.key.head_stride < p.key.token_stride;
+    if (interleaved && (p.mask.data == nullptr || p.mask.head_stride == 0)) {
+      const int64_t most = Lesser(kMaxDecodedHeads, decoded * p.key_heads / items);
+      decoded_heads = CeilDiv(p.key_heads, CeilDiv(p.key_heads, Greater<int64_t>(most, 1)));
+    }
+  }
+
+  int64_t Heads(const Splits& splits) const { return splits.decoded() ? decoded_heads : 1; }
+  int64_t Rows(const Splits& splits) const {
+    return splits.decoded() ? kMaxDecodedRows : block_rows;
+  }
+
+  int64_t block_rows = 0;
+  int64_t decoded_rows = 0;
+  int64_t decoded_heads = 1;
+  double products = 0;  // An estimate of the work.
+};
+
+void Finish(const AttentionArgs& args, Place query, RowState state) {
+  const AttentionProblem& p = args.problem;
+  float max = state.max, sum = state.sum, kept = 1;
+  if (p.sinks) {
+    const float sink = p.sinks[query.head];
+    max = Greater(max, sink);
+    kept = __builtin_expf(state.max - max);
+    sum = sum * kept + __builtin_expf(sink - max);
+  }
+  args.lse[StatisticIndex(p, query)] = sum == 0 ? -kInfinity : max + __builtin_logf(sum);
+  char* out = Address(args.out, p.dtype, query);
+  if (state.sum == 0) return (void)memset(out, 0, p.value_width * ElementBytes(p.dtype));
+  for (int64_t at = 0; at < p.value_width; at += kLanes) VectorAt(state.weighted + at) /= sum;
+  Narrow(p.dtype, state.weighted, out, p.value_width, kept);
+}
+
+// A waiting state is a row of a matrix: the weighted values, and in its last two places the rest.
+void Merge(const AttentionArgs& args, Place query, Matrix states, int64_t splits) {
+  const int64_t max_at = states.pitch - 2, sum_at = states.pitch - 1;
+  RowState total{kLowestMax, 0, states[0]};
+  for (int64_t i = 0; i < splits; ++i) total.max = Greater(total.max, states[i][max_at]);
+  for (int64_t i = 0; i < splits; ++i) {
+    const float weight = __builtin_expf(states[i][max_at] - total.max);
+    total.sum += weight * states[i][sum_at];
+    for (int64_t at = 0; at < args.problem.value_width; at += kLanes) {
+      Floats& weighted = VectorAt(total.weighted + at);
+      weighted = MulAdd(VectorAt(states[i] + at), Splat(weight), i ? weighted : Floats{});
+    }
+  }
+  Finish(args, query, total);
+}
+
+}  // namespace
+
+void ForwardItem::Deliver(int64_t key_head, int64_t row, RowState state) const {
+  if (splits == 1) return Finish(args, sequence.Query(key_head, row), state);
+  float* waiting = states[(key_head * sequence.rows().size() + row) * splits + split];
+  memcpy(waiting, state.weighted, RoundUp(args.problem.value_width, kLanes) * sizeof(float));
+  waiting[states.pitch - 2] = state.max;
+  waiting[states.pitch - 1] = state.sum;
+}
+
+int64_t Attention(const AttentionArgs& args, const AscendOpsDevice& device) {
+  const AttentionProblem& p = args.problem;
+  const Bundling bundling(p, device.cores);
+  const ItemIndex items(p, [&](const Sequence& sequence) {
+    const Splits splits(sequence);
+    return CeilDiv(p.key_heads, bundling.Heads(splits)) * splits.count *
+           CeilDiv(splits.rows, bundling.Rows(splits));
+  });
+  const ItemIndex waiting(p, [&](const Sequence& sequence) {
+    const Splits splits(sequence);
+    return splits.count > 1 ? p.key_heads * splits.rows * splits.count : 0;
+  });
+
+  const int64_t state_pitch = RoundUp(p.value_width, kLanes) + kLanes;
+  const Scratch state_memory(waiting.size() * state_pitch * sizeof(float));
+  const Matrix states{state_memory.Of<float>(), state_pitch};
+  const int64_t grain = GrainFor(items.size(), bundling.products);
+  const Scratch scratch(Greater(bundling.block_rows ? PrefillBytes(p, bundling.block_rows) : 0,
+                                DecodeBytes(p, bundling.decoded_heads, bundling.decoded_rows)),
+                        CountWorkers(device, items.size(), grain));
+
+  ParallelForEach(device, items.size(), grain, [&](int64_t number, int64_t worker) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    const auto [n, index] = items.Find(number);
+    const Sequence sequence(p, n);
+    const Splits splits(sequence);
+    const int64_t blocks = CeilDiv(splits.rows, bundling.Rows(splits));
+    const int64_t split = index % splits.count, bundle = index / splits.count;
+    // Under causality the last rows cost most, so they go first.
+    const ForwardItem item{
+        args,
+        sequence,
+        Range{0, p.key_heads}.Piece(bundle / blocks, bundling.Heads(splits)),
+        sequence.rows().Piece(blocks - 1 - bundle % blocks, bundling.Rows(splits)),
+        splits.keys.Piece(split, splits.length),
+        splits.count,
+        split,
+        states.From(waiting.First(n))};
+    (splits.decoded() ? Decode : Prefill)(item, scratch.Of<void>(worker));
+  });
+
+  // A row is merged by the thread whose share holds its first state.
+  const auto merge = [&](int64_t begin, int64_t end, int64_t) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    while (begin < end) {
+      const auto [n, index] = waiting.Find(begin);
+      const Sequence sequence(p, n);
+      const Splits splits(sequence);
+      const int64_t row = index / splits.count, split = index % splits.count;
+      if (split == 0) {
+        Merge(args, sequence.Query(row / splits.rows, row % splits.rows), states.From(begin),
+              splits.count);
+      }
+      begin += splits.count - split;
+    }
+  };
+  ParallelFor(device, waiting.size(), RowGrain(p.value_width), merge);
+
+  ForEachUnusedQuery(p, device, [&](Place query) {
+    args.lse[StatisticIndex(p, query)] = -kInfinity;
+    memset(Address(args.out, p.dtype, query), 0, p.value_width * ElementBytes(p.dtype));
+  });
+  return kDone;
+}
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA

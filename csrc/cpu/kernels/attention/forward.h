@@ -1,0 +1,44 @@
+// The forward's two kernels, and what they are given.
+#pragma once
+
+#include "cpu/kernels/attention/scores.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+
+// Where a running maximum starts. Being finite, it can be taken from a hidden score.
+constexpr float kLowestMax = -__FLT_MAX__;
+
+// One row's softmax over some keys.
+struct RowState {
+  float max;
+  float sum;        // Of exp(score - max).
+  float* weighted;  // The values, summed with those weights.
+};
+
+// One thread's work: some rows of some key heads, against one split of the keys.
+struct ForwardItem {
+  // Hands over a row's result, and may overwrite state.weighted.
+  void Deliver(int64_t key_head, int64_t row, RowState state) const;
+
+  const AttentionArgs& args;
+  const Sequence& sequence;
+  Range key_heads;
+  Range rows;
+  Range keys;
+  // If the keys have several splits: which this is, and where the sequence's states wait.
+  int64_t splits;
+  int64_t split;
+  Matrix states;
+};
+
+// For many rows, where arithmetic is the limit. An item has one key head, and its rows start at a
+// multiple of kProductColumns.
+int64_t PrefillBytes(const AttentionProblem& problem, int64_t rows);
+void Prefill(const ForwardItem& item, void* scratch);
+
+// For few rows, where memory is the limit. An item has at most kMaxKeysInSight keys, and a mask is
+// the same for all its key heads.
+int64_t DecodeBytes(const AttentionProblem& problem, int64_t key_heads, int64_t rows);
+void Decode(const ForwardItem& item, void* scratch);
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA

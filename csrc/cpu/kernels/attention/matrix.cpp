@@ -1,0 +1,116 @@
+#include "cpu/kernels/attention/matrix.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+namespace {
+
+// kRows x kVectors sums stay in registers. Each step broadcasts a column of a over a row of b.
+template <int kRows, int kVectors>
+ASCEND_OPS_INLINE void MultiplyInRegisters(Factor a, Matrix b, Matrix c, int64_t depth, bool add,
+                                           const float* kept) {
+  Floats sums[kRows][kVectors] = {};
+#pragma GCC unroll 2
+  for (; depth > 0; --depth) {
+    Floats right[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) right[v] = VectorAt(b.data + v * kLanes);
+#pragma GCC unroll 6
+    for (int r = 0; r < kRows; ++r) {
+      const Floats left = Splat(a.data[r * a.row_stride]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = MulAdd(left, right[v], sums[r][v]);
+    }
+    a.data += a.depth_stride;
+    b.data += b.pitch;
+  }
+
+  if (add) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats factor = kept ? VectorAt(kept + v * kLanes) : Splat(1.0f);
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) {
+        sums[r][v] = MulAdd(VectorAt(c[r] + v * kLanes), factor, sums[r][v]);
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) VectorAt(c[r] + v * kLanes) = sums[r][v];
+  }
+}
+
+// Six rows at a time and then fewer. Eight go as four and four, since two cannot hide the latency.
+template <int kVectors, int kRows = 6>
+__attribute__((noinline)) void MultiplyStrip(const Factor& left, Matrix b, Matrix c, int64_t rows,
+                                             int64_t depth, bool add, const float* kept) {
+  Factor a = left;
+  for (; rows >= kRows && (kRows != 6 || rows != 8); rows -= kRows) {
+    MultiplyInRegisters<kRows, kVectors>(a, b, c, depth, add, kept);
+    a.data += kRows * a.row_stride;
+    c = c.From(kRows);
+  }
+  if constexpr (kRows > 1) {
+    if (rows) MultiplyStrip<kVectors, Greater(kRows - 2, 1)>(a, b, c, rows, depth, add, kept);
+  }
+}
+
+template <int kVectors = kProductColumns / kLanes>
+void MultiplyStrips(Factor a, Matrix b, Matrix c, const ProductShape& shape, bool add,
+                    const float* kept, int64_t column = 0) {
+  for (; column + (kVectors - 1) * kLanes < shape.columns; column += kVectors * kLanes) {
+    MultiplyStrip<kVectors>(a, b.From(0, column), c.From(0, column), shape.rows, shape.depth, add,
+                            kept ? kept + column : nullptr);
+  }
+  if constexpr (kVectors > 1) MultiplyStrips<kVectors / 2>(a, b, c, shape, add, kept, column);
+}
+
+}  // namespace
+
+void Multiply(Factor a, Matrix b, Matrix c, const ProductShape& shape) {
+  MultiplyStrips(a, b, c, shape, false, nullptr);
+}
+
+void MultiplyAdd(Factor a, Matrix b, Matrix c, const ProductShape& shape, const float* kept) {
+  MultiplyStrips(a, b, c, shape, true, kept);
+}
+
+void Transpose(Matrix from, Matrix to, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = VectorAt(from[row + i] + column);
+      TransposeLanes(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) VectorAt(to[column + i] + row) = square[i];
+    }
+  }
+}
+
+void Clear(Matrix matrix, int64_t rows, int64_t columns) {
+  if (rows == 0) return;
+  memset(matrix.data, 0, ((rows - 1) * matrix.pitch + RoundUp(columns, kLanes)) * sizeof(float));
+}
+
+void Widen(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t rows,
+           int64_t columns, float factor) {
+  WithFloatType(dtype, [=](auto type) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto* source = static_cast<const decltype(type)*>(from) + row * stride;
+      ForEachVector(columns, [=](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+        VectorAt(to[row] + at) = Load(source + at, lanes) * factor;
+      });
+    }
+  });
+}
+
+void Narrow(int64_t dtype, const float* from, void* to, int64_t columns, float factor) {
+  WithFloatType(dtype, [=](auto type) {
+    ForEachVector(columns, [=](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      Store(static_cast<decltype(type)*>(to) + at, Load(from + at, lanes) * factor, lanes);
+    });
+  });
+}
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA

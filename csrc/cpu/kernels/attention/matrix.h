@@ -1,0 +1,68 @@
+// Small float32 matrices in scratch memory: filling them from tensors, and multiplying them.
+//
+// Every row is aligned and padded to whole vectors, and these functions read and write the padding.
+#pragma once
+
+#include "cpu/scratch.h"
+#include "cpu/simd/vector.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+
+// The columns of a product that Multiply keeps in registers.
+constexpr int64_t kProductColumns = kRegisters / 8 * kLanes;
+
+constexpr int64_t ElementBytes(int64_t dtype) {
+  return dtype == kBool ? 1 : dtype == kFloat32 ? 4 : 2;
+}
+
+ASCEND_OPS_INLINE Floats& VectorAt(float* at) { return *reinterpret_cast<Floats*>(at); }
+ASCEND_OPS_INLINE Floats VectorAt(const float* at) { return *reinterpret_cast<const Floats*>(at); }
+
+struct Matrix {
+  float* data;
+  int64_t pitch;
+
+  // The pitch is an odd number of cache lines, which spreads a column over all the cache's sets.
+  static Matrix Take(Arena& arena, int64_t rows, int64_t columns) {
+    const int64_t pitch = RoundUp(columns, 16) | 16;
+    return {arena.Take<float>(RoundUp(rows, kLanes) * pitch), pitch};
+  }
+
+  float* operator[](int64_t row) const { return data + row * pitch; }
+  Matrix From(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, pitch}; }
+};
+
+// The left factor of a product. It is read one element at a time, so it may lie either way round.
+struct Factor {
+  const float* data;
+  int64_t row_stride;
+  int64_t depth_stride;
+};
+inline Factor AsItIs(Matrix a) { return {a.data, a.pitch, 1}; }
+inline Factor Transposed(Matrix a) { return {a.data, 1, a.pitch}; }
+
+struct ProductShape {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;  // At least 1. Each element is summed in this order, whatever the other two are.
+};
+
+// c = a b
+void Multiply(Factor a, Matrix b, Matrix c, const ProductShape& shape);
+// c = c * kept + a b, where `kept` has a factor for each column, or is null for ones.
+void MultiplyAdd(Factor a, Matrix b, Matrix c, const ProductShape& shape,
+                 const float* kept = nullptr);
+
+// `rows` and `columns` are those of `from`. Both are rounded up to whole vectors.
+void Transpose(Matrix from, Matrix to, int64_t rows, int64_t columns);
+
+void Clear(Matrix matrix, int64_t rows, int64_t columns);
+
+// Reads rows of a tensor, `stride` elements apart, and multiplies them by `factor`.
+void Widen(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t rows,
+           int64_t columns, float factor = 1);
+
+// Writes one row of a tensor. `from` need not be aligned or padded.
+void Narrow(int64_t dtype, const float* from, void* to, int64_t columns, float factor = 1);
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -1,0 +1,117 @@
+// The forward for many rows: online softmax between two products, as tiles.h lays them out.
+
+#include "cpu/kernels/attention/forward.h"
+#include "cpu/kernels/attention/tiles.h"
+#include "cpu/simd/math.h"
+
+namespace ascend_ops::ASCEND_OPS_ISA {
+namespace {
+
+constexpr int64_t kPanelRows = kProductColumns;
+
+// One step of online softmax for a vector of rows. The scores become exp(score - max), and the
+// result is the factor by which the sums from before shrink.
+ASCEND_OPS_INLINE Floats SoftmaxStep(Matrix scores, int64_t keys, Floats& max, Floats& sum) {
+  const Floats new_max = Highest(scores, keys, max);
+  const Floats kept = ExpNonPositive(max - new_max);
+  max = new_max;
+  sum = MulAdd(sum, kept, Exponentiate(scores, keys, new_max));
+  return kept;
+}
+
+class Prefiller {
+ public:
+  Prefiller(const AttentionProblem& p, int64_t rows, Arena& arena)
+      : problem_(p),
+        rules_(p, rows, kTileKeys, arena),
+        tile_(p, arena),
+        queries_(rows, kPanelRows, p.width, arena),
+        weighted_(rows, kPanelRows, p.value_width, arena),
+        max_(arena.Take<float>(RoundUp(rows, kLanes))),
+        sum_(arena.Take<float>(RoundUp(rows, kLanes))),
+        scores_(Matrix::Take(arena, kTileKeys, kPanelRows)),
+        upright_(Matrix::Take(arena, kPanelRows, Greater(p.width, p.value_width))) {}
+
+  void Run(const ForwardItem& item) {
+    const int64_t key_head = item.key_heads.begin, panels = CeilDiv(item.rows.size(), kPanelRows);
+    rules_.Start(item.sequence, key_head, item.rows);
+    for (int64_t panel = 0; panel < panels; ++panel) StartPanel(item, panel);
+
+    const Range seen = item.sequence.SeenByAny(item.rows);
+    ForEachTile(item.keys, seen, [&](Range tile) {
+      tile = tile.Within(seen);
+      bool is_read = false;
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        const Range rows = item.rows.Piece(panel, kPanelRows);
+        const Sight sight = rules_.Look(rows, tile);
+        if (sight.keys.empty()) continue;
+        if (!std::exchange(is_read, true)) tile_.Read(item.sequence, key_head, tile);
+        Attend(panel, rows, sight, sight.keys.begin - tile.begin);
+      }
+    });
+
+    for (int64_t panel = 0; panel < panels; ++panel) DeliverPanel(item, panel);
+  }
+
+ private:
+  void StartPanel(const ForwardItem& item, int64_t panel) const {
+    const AttentionProblem& p = problem_;
+    const Range rows = item.rows.Piece(panel, kPanelRows);
+    ReadRows(item.sequence, p.query, item.key_heads.begin, rows, upright_, p.width, p.scale);
+    Transpose(upright_, queries_[panel], rows.size(), p.width);
+    Clear(weighted_[panel], RoundUp(p.value_width, kLanes), rows.size());
+    for (int64_t i = 0; i < rows.size(); i += kLanes) {
+      VectorAt(max_ + panel * kPanelRows + i) = Splat(kLowestMax);
+      VectorAt(sum_ + panel * kPanelRows + i) = Floats{};
+    }
+  }
+
+  // The sight's keys start at row `first` of the tile.
+  void Attend(int64_t panel, Range rows, const Sight& sight, int64_t first) const {
+    const AttentionProblem& p = problem_;
+    const int64_t keys = sight.keys.size(), columns = rows.size();
+    Multiply(AsItIs(tile_.keys.From(first)), queries_[panel], scores_, {keys, columns, p.width});
+    if (p.softcap > 0) Cap(scores_, keys, columns, p.softcap);
+    rules_.ApplyToPanel(scores_, rows, sight);
+    alignas(Floats) float kept[kPanelRows];
+    for (int64_t i = 0, row = panel * kPanelRows; i < columns; i += kLanes, row += kLanes) {
+      VectorAt(kept + i) =
+          SoftmaxStep(scores_.From(0, i), keys, VectorAt(max_ + row), VectorAt(sum_ + row));
+    }
+    MultiplyAdd(Transposed(tile_.values.From(first)), scores_, weighted_[panel],
+                {p.value_width, columns, keys}, kept);
+  }
+
+  void DeliverPanel(const ForwardItem& item, int64_t panel) const {
+    const Range rows = item.rows.Piece(panel, kPanelRows);
+    Transpose(weighted_[panel], upright_, problem_.value_width, rows.size());
+    for (int64_t i = 0, row = panel * kPanelRows; i < rows.size(); ++i, ++row) {
+      item.Deliver(item.key_heads.begin, rows.begin + i, {max_[row], sum_[row], upright_[i]});
+    }
+  }
+
+  const AttentionProblem& problem_;
+  ScoreRules rules_;
+  KeyTile tile_;
+  Panels queries_;  // Times the scale.
+  Panels weighted_;
+  float* max_;
+  float* sum_;
+  Matrix scores_;
+  Matrix upright_;  // A panel on its way in or out.
+};
+
+}  // namespace
+
+int64_t PrefillBytes(const AttentionProblem& problem, int64_t rows) {
+  Arena arena;
+  Prefiller(problem, rows, arena);
+  return arena.bytes();
+}
+
+void Prefill(const ForwardItem& item, void* scratch) {
+  Arena arena(scratch);
+  Prefiller(item.args.problem, item.rows.size(), arena).Run(item);
+}
+
+}  // namespace ascend_ops::ASCEND_OPS_ISA
