@@ -1,0 +1,275 @@
+"""The branches of the Ascend forward, and what only a card would meet: unchecked lengths."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support.mutants import WRONG_VALUE, assert_caught, violation
+from torch_ascend_ops import sim
+from torch_ascend_ops._runtime.launch import DTYPE_CODES, kernels
+
+from .problems import WILD, check_problem, formula, fused, make_problem, to_device
+
+on_ascend = pytest.mark.backends("sim", "npu")
+on_the_model = pytest.mark.backends("sim")
+CAUSAL = {"max_diagonal": 0, "align_ends": True}
+
+
+def make(q_lens, k_lens, **options):
+    torch.manual_seed(0)
+    return make_problem(q_lens, k_lens, **{"dtype": torch.float16, **options})
+
+
+def check(problem, device="cpu"):
+    with sim.record() as launches:
+        check_problem(problem, device, gradients=())
+    assert device != "cpu" or launches[0].kernel == "attention"
+    return launches
+
+
+def with_everything(q_len, k_len, mask_dtype, **options):
+    problem = make([q_len], [k_len], heads=4, key_heads=2, softcap=200.0, **CAUSAL, **options)
+    mask = torch.rand(1, 4, q_len, k_len) < 0.7
+    if mask_dtype != torch.bool:
+        mask = (torch.randn(mask.shape) + mask.log()).to(mask_dtype)
+    return problem | {"mask": mask, "alibi_slopes": torch.rand(1, 4) / 64, "sinks": torch.randn(4)}
+
+
+def paired(**options):
+    """More panels than cores, so that two share each task."""
+    return make([300], [700], heads=10, key_heads=10, **options)
+
+
+def decoding(k_lens, **options):
+    return make([1] * len(k_lens), k_lens, **{"heads": 4, "keys": "paged", **options})
+
+
+BRANCHES = {
+    "pairs of panels, and one left over": lambda: paired(**CAUSAL),
+    "a pair that starts in different blocks": lambda: make(
+        [768], [768], heads=5, key_heads=5, min_diagonal=-100, **CAUSAL
+    ),
+    "a pair of which one sees nothing": lambda: paired(max_diagonal=-200),
+    "a pair of two heads": lambda: make([130], [520], heads=16, key_heads=4, width=8),
+    "more steps than slots": lambda: make([70], [2100], dtype=torch.bfloat16),
+    "whole tiles of width 128": lambda: make([128], [1024], heads=1, width=128),
+    "the widest": lambda: make([129], [300], heads=1, width=256),
+    "wide keys and narrow values": lambda: make([40], [530], width=192, value_width=72),
+    "heads packed with several queries": lambda: make([3], [90], heads=50, sinks=torch.randn(50)),
+    "a boolean mask and all else": lambda: with_everything(100, 600, torch.bool),
+    "a 16-bit mask, on the widest": lambda: with_everything(70, 300, torch.float16, width=256),
+    "a float mask, on splits": lambda: with_everything(5, 2100, torch.float32),
+    "as many splits as there can be": lambda: decoding([32_768, 1025, 7], page=128, width=8),
+    "splits of several blocks": lambda: make([16], [5000], value_width=136),
+    "splits within a window": lambda: decoding([3000], min_diagonal=-1500, **CAUSAL),
+    "splits among packed prefills": lambda: make(
+        [2, 0, 140, 1], [2500, 9, 1100, 1300], queries="packed", keys="packed", **CAUSAL
+    ),
+    "pages that no block ends on": lambda: make([20, 20], [700, 60], keys="paged", page=7),
+}
+
+
+@on_ascend
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_of_the_tiling(device, name):
+    check(BRANCHES[name](), device)
+
+
+@on_ascend
+def test_rows_further_apart_than_a_copy_reaches(device):
+    problem = make([3], [5], heads=1)
+    for name in ("query", "key", "value"):
+        dense = problem[name]
+        problem[name] = dense.new_empty(1, 1, dense.size(2), 70_000)[..., :16].copy_(dense)
+    check(problem, device)
+
+
+@on_ascend
+def test_keys_that_outgrow_l2_are_taken_a_few_heads_at_a_time(device):
+    problem = make([130] * 2, [40, 9], heads=3, key_heads=3, keys="paged", page=64)
+    table = torch.nn.functional.pad(problem["block_table"], (0, 5000), value=WILD)
+    check(problem | {"block_table": table}, device)
+
+
+@on_ascend
+def test_a_huge_soft_cap_changes_nothing(device):
+    check(make([20], [40], softcap=1e6), device)
+
+
+@on_ascend
+@pytest.mark.parametrize("keys", [40, 2100])
+def test_rows_that_see_nothing_or_what_is_not_finite(device, keys):
+    problem = make([4], [keys], heads=1, mask=torch.zeros(1, 1, 4, keys))
+    problem["mask"][0, 0, 0] = -math.inf
+    problem["mask"][0, 0, 1:3, -1] = torch.tensor([math.inf, math.nan])
+    problem["value"][0, 0, 5, 0] = math.nan
+    out, lse = (t.cpu()[0, 0] for t in fused(to_device(problem, device)))
+    assert (out[0] == 0).all() and lse[0] == -math.inf
+    assert out[1:3].isnan().all() and lse[1:3].isnan().all()
+    assert out[3, 1:].isfinite().all() and lse[3].isfinite()
+
+
+def unchecked(backend, device, problem):
+    """(out, lse) straight from the entry point, which must overwrite all of their 7s."""
+    p = to_device(problem, device)
+    query, key, table, bounds = p["query"], p["key"], p.get("block_table"), p.get("query_bounds")
+    out, lse = torch.full_like(query, 7), torch.full(query.shape[:3], 7.0, device=device)
+    arrays = "query key value query_bounds key_bounds key_begins key_ends block_table"
+    kernels[backend].attention(
+        **{name: p.get(name) for name in arrays.split()},
+        **dict(zip(("heads", "query_tokens", "width"), query.shape[1:], strict=True)),
+        **dict(
+            zip(("key_batch", "key_heads", "key_tokens", "value_width"), key.shape, strict=True)
+        ),
+        **dict.fromkeys(
+            ("softcap", "align_ends", "alibi_diagonal", "alibi_pitch", "mask_dtype"), 0
+        ),
+        **dict.fromkeys(("alibi_slopes", "sinks", "mask")),
+        dtype=DTYPE_CODES[query.dtype],
+        sequences=len(query) if bounds is None else len(bounds) - 1,
+        table_width=1 if table is None else table.size(1),
+        scale=query.size(3) ** -0.5,
+        min_diagonal=-(2**40),
+        max_diagonal=2**40,
+        out=out,
+        lse=lse,
+    )
+    return out.cpu(), lse.cpu()
+
+
+def check_nan_only_in(rows, actual, expected):
+    for got, wanted in zip(actual, expected, strict=True):
+        wanted[rows] = math.nan
+        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=2e-3, equal_nan=True)
+
+
+def check_bad_index(backend, device, name, index, value, queries=1):
+    problem = make([queries] * 3, [40, 2100, 1100], keys="paged", page=128)
+    problem["key_begins"] = torch.zeros(3, dtype=torch.int32)
+    problem["key"].nan_to_num_(), problem["value"].nan_to_num_()
+    expected = formula(problem)
+    problem[name][index] = value
+    check_nan_only_in(1, unchecked(backend, device, problem), expected)
+
+
+@on_ascend
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize(
+    ("name", "index", "value"),
+    [
+        ("key_ends", 1, WILD),
+        ("key_ends", 1, 17 * 128 + 1),
+        ("key_ends", 1, -1),
+        ("key_begins", 1, -1),
+        ("key_begins", 1, 2150),
+        ("block_table", (1, 0), -1),
+        ("block_table", (1, 9), 3 * 17 + 1),
+        ("block_table", (1, 16), WILD),
+    ],
+)
+def test_a_bad_length_or_page_gives_its_sequence_nan(backend, device, name, index, value, queries):
+    check_bad_index(backend, device, name, index, value, queries)
+
+
+@on_ascend
+@pytest.mark.parametrize(
+    ("bounds", "lost"),
+    [
+        ([-1, 4, 6, 10], slice(0, 4)),
+        ([1, WILD, 6, 10], slice(0, 6)),
+        ([1, 4, 6, 13], slice(6, None)),
+        ([1, 4, 2, 10], slice(4, None)),  # The third would write the first one's rows.
+    ],
+)
+def test_bad_query_bounds_give_nan_where_no_good_sequence_lies(backend, device, bounds, lost):
+    problem = make([3, 2, 4], [5, 6, 7], queries="packed", keys="packed")
+    expected = formula(problem)
+    problem["query_bounds"] = torch.tensor(bounds, dtype=torch.int32)
+    check_nan_only_in((0, slice(None), lost), unchecked(backend, device, problem), expected)
+
+
+@on_ascend
+def test_bad_key_bounds_cannot_overrun_the_room_for_splits(backend, device):
+    problem = make([1] * 7, [1100] * 7)
+    problem |= {name: problem[name][:1].expand(7, -1, -1, -1) for name in ("key", "value")}
+    expected = formula(problem)
+    problem |= {name: problem[name][:1] for name in ("key", "value")}
+    problem["key_bounds"] = torch.tensor([0, 1100] * 4, dtype=torch.int32)
+    check_nan_only_in(slice(1, None, 2), unchecked(backend, device, problem), expected)
+
+
+def check_bits_of_each_sequence_alone(q_lens, k_lens, **options):
+    problem = make(q_lens, k_lens, queries="packed", keys="packed", **CAUSAL, **options)
+    together = fused(problem)
+    q_bounds, k_bounds = problem.pop("query_bounds"), problem.pop("key_bounds")
+    for n in range(len(q_lens)):
+        rows, cols = slice(*q_bounds[n : n + 2]), slice(*k_bounds[n : n + 2])
+        parts = {"query": rows, "key": cols, "value": cols}
+        with sim.record(cube_cores=20):
+            alone = fused(problem | {name: problem[name][:, :, at] for name, at in parts.items()})
+        for one, whole in zip(alone, together, strict=True):
+            assert torch.equal(one, whole[:, :, rows]), f"sequence {n} is not equal"
+
+
+@on_the_model
+def test_bits_depend_neither_on_the_batch_nor_on_the_cores(backend):
+    check_bits_of_each_sequence_alone([1, 4, 40, 2], [5000, 9000, 1500, 100])
+    # Together these are worked on in pairs of panels, and alone they are not.
+    check_bits_of_each_sequence_alone([260] * 4, [700] * 4, heads=4, width=8, min_diagonal=-301)
+
+
+@on_the_model
+def test_one_long_cache_fills_every_core(backend):
+    attention, merge = check(decoding([24 * 1024], page=256, width=8))
+    assert (attention.cores, merge.kernel) == (24 + 48, "attention_merge")
+
+
+@on_the_model
+def test_hidden_keys_are_not_read(backend):
+    problem = decoding([20_000], keys="ranges", min_diagonal=-99, **CAUSAL)
+    assert sum(launch.gm_read_bytes for launch in check(problem)) < 2 * 100 * (16 + 16) * 2
+
+
+def long_prefill():
+    check(BRANCHES["more steps than slots"]())
+
+
+# name: the arguments of assert_caught
+MUTANTS = {
+    "the cube does not wait for the probabilities": (
+        "attention/forward/cube.h",
+        "    ProbabilitiesReady().Wait();\n",
+        "",
+        long_prefill,
+        violation("(race|flag)"),
+    ),
+    "a missing page is read": (
+        "attention/sequence.h",
+        "page >= 0 && page < p.key_batch ? page : -1",
+        "page",
+        lambda: check_bad_index("sim", "cpu", "block_table", (1, 9), WILD),
+        violation("global-bounds"),
+    ),
+    "every split counts the sink": (
+        "attention/forward/vector.h",
+        " || step.task.split > 0",
+        "",
+        lambda: check(decoding([2100], sinks=torch.full((4,), 8.0))),
+        WRONG_VALUE,
+    ),
+    "blocks start where a task's keys do": (
+        "attention/forward/walk.h",
+        "keys_.begin - (keys_.begin - task_.keys.begin) % t_.block_keys",
+        "keys_.begin",
+        lambda: check_bits_of_each_sequence_alone(
+            [260] * 4, [900] * 4, heads=3, key_heads=3, width=8, min_diagonal=-601
+        ),
+        WRONG_VALUE,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutant_is_caught(name, monkeypatch):
+    assert_caught(monkeypatch, *MUTANTS[name])
