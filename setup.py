@@ -16,6 +16,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 from csrc import build as native
 from csrc.build_npu import npu_library
 
+# The tile functions, and the host model's Ascend C, for users' own kernels.
+HEADERS = {"include": native.KERNELS / "include", "model": native.CSRC / "sim/include"}
+
 
 def plan() -> tuple[list[native.Library], dict[str, str]]:
     """The libraries that this machine can build, and why it cannot build the others."""
@@ -45,13 +48,17 @@ class BuildNative(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             libraries, missing = plan()
-            built = [native.build(each, native.ROOT / "build/native", folder) for each in libraries]
+            for library in libraries:
+                native.build(library, native.ROOT / "build/native", folder)
         except native.BuildError as error:
             raise CompileError(str(error)) from None
-        for stale in set(folder.glob("*.so")) - set(built):
-            stale.unlink()
-        shutil.rmtree(folder / "include", ignore_errors=True)
-        shutil.copytree(native.KERNELS / "include", folder / "include")
+        wanted = {each.filename for library in libraries for each in (library, *library.needs)}
+        for path in folder.glob("*.so"):
+            if path.name not in wanted:
+                path.unlink()
+        for name, headers in HEADERS.items():
+            shutil.rmtree(folder / name, ignore_errors=True)
+            shutil.copytree(headers, folder / name)
         (folder / "missing.json").write_text(json.dumps(missing))
         for name, reason in missing.items():
             print(f"torch-ascend-ops: the {name} backend is not built: {reason}", file=sys.stderr)

@@ -5,6 +5,7 @@ setup.py calls it, and so do the tests that compile kernels of their own.
 
 from __future__ import annotations
 
+import filecmp
 import os
 import platform
 import shlex
@@ -64,6 +65,7 @@ class Library:
     compiler: tuple[str, ...]
     units: tuple[Unit, ...]
     link_flags: tuple[str, ...] = ()
+    needs: tuple[Library, ...] = ()  # They are built with it, and found beside it.
 
     @property
     def filename(self) -> str:
@@ -86,10 +88,18 @@ def cpu_library(compiler: tuple[str, ...], machine: str = platform.machine()) ->
     return Library("cpu", compiler, tuple(units), ("-pthread",))
 
 
+def model_library(compiler: tuple[str, ...]) -> Library:
+    """The host model and its ACL stand-in, which our kernels and users' share."""
+    flags = (*SIM_FLAGS, "-fvisibility=default", "-fno-semantic-interposition")
+    units = tuple(Unit(path, flags) for path in _find(CSRC / "sim", "**/*.cpp"))
+    link_flags = ("-pthread", "-ldl", "-Wl,-Bsymbolic", "-Wl,-soname,libascend_ops_model.so")
+    return Library("model", compiler, units, link_flags)
+
+
 def sim_library(compiler: tuple[str, ...]) -> Library:
-    sources = (*api_sources(), *_find(CSRC / "sim", "**/*.cpp"), *kernel_sources())
+    sources = (*api_sources(), *kernel_sources())
     units = tuple(Unit(path, (*SIM_FLAGS, "-x", "c++")) for path in sources)
-    return Library("sim", compiler, units, ("-pthread",))
+    return Library("sim", compiler, units, ("-Wl,-rpath,$ORIGIN",), (model_library(compiler),))
 
 
 def api_sources() -> list[Path]:
@@ -107,17 +117,22 @@ def kernel_sources() -> list[Path]:
 
 def build(library: Library, objects: Path, destination: Path) -> Path:
     """Brings the library in the folder `destination` up to date and returns its path."""
+    needed = [build(each, objects, destination) for each in library.needs]
     objects = objects.resolve() / library.name
     objects.mkdir(parents=True, exist_ok=True)
     destination.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
         compiled = list(pool.map(lambda unit: _compile(library, unit, objects), library.units))
     linked = objects / library.filename
-    command = [*library.compiler, "-shared", *map(str, compiled), *library.link_flags]
-    _make(linked, [*command, *_user_flags("LDFLAGS", library), "-o", str(linked)], compiled)
+    command = [*library.compiler, "-shared", *map(str, compiled + needed), *library.link_flags]
+    _make(
+        linked, [*command, *_user_flags("LDFLAGS", library), "-o", str(linked)], compiled + needed
+    )
     target = destination / library.filename
-    target.unlink(missing_ok=True)  # A running process may have the old file mapped.
-    return Path(shutil.copy2(linked, target))
+    if not (target.exists() and filecmp.cmp(linked, target)):
+        target.unlink(missing_ok=True)  # A running process may have the old file mapped.
+        shutil.copy2(linked, target)
+    return target
 
 
 def _find(folder: Path, pattern: str) -> list[Path]:

@@ -36,10 +36,12 @@ std::string NameOf(const CoreId& core) {
   return Join({core.cube ? "cube core " : "vector core ", core.block});
 }
 
-Core::Core(const Chip& chip, const CoreId& id, int number, int cores)
-    : chip(chip), id(id), number(number), call(chip.grid.call), other_cores(cores) {
-  running = this;
+Core::Core(const Chip& chip, const CoreId& id, int number)
+    : chip(chip), id(id), number(number), call(chip.grid.call) {
+  Resume();
 }
+
+void Core::Resume() { running = this; }
 
 Core::~Core() {
   running = nullptr;

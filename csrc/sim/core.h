@@ -4,6 +4,7 @@
 // tracked with vector clocks, so a race is found whatever the timing.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,15 +25,17 @@ struct Chip {
   const Grid& grid;
   bool timed;
   GlobalMemory& global;
-  Scheduler* scheduler;  // Null unless the kernel is marked __mix__.
+  Scheduler* scheduler;
 };
 
 class Core {
  public:
   // Becomes the calling thread's running core. `number` is its place among all of the launch's.
-  Core(const Chip& chip, const CoreId& id, int number, int cores);
+  Core(const Chip& chip, const CoreId& id, int number);
   Core(const Core&) = delete;
   ~Core();
+  // Becomes the running core again, after others have had a turn.
+  void Resume();
 
   // Logs the current call as the next instruction of `pipe`.
   Instruction& Issue(pipe_t pipe, double cycles = 0);
@@ -68,7 +71,7 @@ class Core {
   const int number;
   Call call;  // The one being run.
   std::vector<Instruction> log;
-  std::vector<Clock> other_cores;  // By number: what cross-core flags have shown to be finished.
+  std::map<int, Clock> other_cores;  // By number: what cross-core flags have shown to be finished.
   Allocator allocator;
   VectorRegisters vector;
   std::optional<Type> atomic_add;
@@ -99,11 +102,7 @@ std::string NameOf(const CoreId& core);
 // The core that the calling thread is running.
 Core& RunningCore();
 
-// The same, after noting which call of the kernel it has reached.
-inline Core& Enter(const Call& call) {
-  Core& core = RunningCore();
-  core.call = call;
-  return core;
-}
+// The same, after noting which call of the kernel it has reached. The launch may be stopped here.
+Core& Enter(const Call& call);
 
 }  // namespace ascend_ops::sim

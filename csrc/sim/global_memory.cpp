@@ -59,6 +59,13 @@ Region& GlobalMemory::Find(const Global& tensor, const Bursts& bursts) {
                              " from the start of the nearest tensor are not all its own"});
 }
 
+const Region* GlobalMemory::RegionAt(uintptr_t address) const {
+  for (const Region& region : regions_) {
+    if (region.Contains(address, 1)) return &region;
+  }
+  return nullptr;
+}
+
 GlobalMemory::Access GlobalMemory::NewAccess(const Core& core, Kind kind) {
   const Sequence sequence = core.log.size();
   return {core.call, core.id, core.number, core.log.back().pipe, kind, sequence, ++accesses_};
@@ -83,7 +90,10 @@ void GlobalMemory::Record(const Core& core, uintptr_t begin, uintptr_t end, cons
     if (earlier.sequence == kUnflushed) {
       Fail(Rule::kCache, {"shares a 64-byte cache line with ", other(), ", which is not flushed"});
     }
-    const Clock& finished = same_core ? core.log.back().after : core.other_cores[earlier.core];
+    const auto known = core.other_cores.find(earlier.core);
+    const Clock finished = same_core                         ? core.log.back().after
+                           : known != core.other_cores.end() ? known->second
+                                                             : Clock{};
     if (earlier.sequence > finished[earlier.pipe]) {
       const bool store = access.sequence == kUnflushed;
       Fail(store ? Rule::kCache : Rule::kRace,
@@ -198,10 +208,12 @@ void StoreBursts(Core& core, const Global& dst, const Bursts& bursts, Bytes src,
   }
   const Bytes global =
       core.chip.global.Copy(core, dst, bursts, atomic ? Kind::kAtomic : Kind::kWrite);
+  const Region* region = core.chip.global.RegionAt(dst.address);
+  const bool must_be_defined = !global.poison && !(region && region->takes_undefined);
   for (int64_t burst = 0; burst < bursts.count; ++burst) {
     const Bytes from = src + burst * src_pitch;
     const int64_t offset = burst * bursts.pitch;
-    if (!global.poison && AnySet(from.poison, bursts.bytes)) {
+    if (must_be_defined && AnySet(from.poison, bursts.bytes)) {
       const auto* bad =
           std::find_if(from.poison, from.poison + bursts.bytes, [](int b) { return b; });
       Fail(Rule::kUninitialised, {"element ", (bad - from.poison) / SizeOf(dst.type), " of burst ",

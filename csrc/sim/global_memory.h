@@ -27,6 +27,8 @@ struct Region {
   // Only the workspace may hold undefined bytes. Its poison is made at the first access.
   bool is_workspace;
   std::vector<uint8_t> poison;
+  // An ACL allocation may be anybody's workspace: undefined bytes may be stored, and become junk.
+  bool takes_undefined = false;
 };
 
 class GlobalMemory {
@@ -43,6 +45,9 @@ class GlobalMemory {
   Bytes Load(Core& core, const Global& element);
   Bytes Store(Core& core, const Global& element);
   void Flush(Core& core, const Global& element, bool all_lines);
+
+  // The region with this byte, or null.
+  const Region* RegionAt(uintptr_t address) const;
 
   int64_t read_bytes = 0;
   int64_t written_bytes = 0;

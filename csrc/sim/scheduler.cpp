@@ -1,177 +1,216 @@
 #include "sim/scheduler.h"
 
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "sim/global_memory.h"
+#include "sim/launch/source_lines.h"
+
 namespace ascend_ops::sim {
 namespace {
 
-constexpr int kSyncAllId = 14;
+constexpr int64_t kMaxBlocks = 65535;
+constexpr int kEffortOfACall = 1 << 10;  // A basic block of a translated kernel is 1.
+constexpr int kEffortBetweenPauses = 16 * kEffortOfACall;
+constexpr std::chrono::milliseconds kBetweenQuestions{50};
+constexpr int64_t kRereadsPerTurn = 64;
+constexpr int64_t kMaxIdleReads = 1 << 20;
 
-Scheduler& SchedulerOf(const Core& core, int id) {
-  if (!core.chip.scheduler) {
-    Fail(Rule::kLaunch, {"cores can signal each other only in a kernel marked __mix__"});
+thread_local Scheduler* current = nullptr;
+
+int64_t BlocksAtOnce(const Grid& grid) {
+  return grid.type.cubes ? grid.cube_cores : grid.vector_cores;
+}
+
+std::vector<CoreId> CoresOf(const Grid& grid) {
+  const KernelType& type = grid.type;
+  if (grid.said_mixed != type.Mixed()) {
+    FailAt(grid.call, Rule::kLaunch,
+           {"the launch's `mixed` must be set exactly if the kernel is marked __mix__(1, 2)"});
   }
-  CheckField("the flag id", id, 0, kCrossCoreIds - 1);
-  return *core.chip.scheduler;
+  const int64_t limit = grid.compiler_sync && !type.Mixed() ? kMaxBlocks : BlocksAtOnce(grid);
+  if (grid.blocks < 1 || grid.blocks > limit) {
+    FailAt(grid.call, Rule::kLaunch, {"blocks must be from 1 to ", limit, ", got ", grid.blocks});
+  }
+  const int blocks = grid.blocks;
+  std::vector<CoreId> cores;
+  for (int block = 0; block < blocks; ++block) {
+    if (type.cubes) cores.push_back({true, block, 1, blocks});
+    for (int part = 0; part < type.vectors; ++part)
+      cores.push_back({false, type.vectors * block + part, type.vectors, blocks});
+  }
+  return cores;
+}
+
+Violation Crashed(const Core& core, const Fiber::Crash& crash, const Closure& kernel) {
+  const Site site = SiteOfCode(kernel, crash.instruction).value_or(core.call.site);
+  const char* cause = crash.out_of_stack       ? "it ran out of stack"
+                      : crash.signal == SIGFPE ? "integer division by zero, or its overflow"
+                                               : strsignal(crash.signal);
+  return {Join({site.file, ":", site.line, ": the kernel crashed ",
+                site.file == kInCode ? "here" : "at or after this line", ": ", cause, " [crash]"})};
 }
 
 }  // namespace
 
-Scheduler::Scheduler(const std::vector<CoreId>& cores) : seats_(cores.size()) {
-  for (size_t number = 0; number < cores.size(); ++number) seats_[number].id = cores[number];
+__thread int64_t block_idx;
+__thread int64_t block_num;
+__thread int32_t g_coreType;
+
+size_t CoresAtOnce(const Grid& grid) {
+  return BlocksAtOnce(grid) * (grid.type.cubes + grid.type.vectors);
 }
 
-void Scheduler::WaitForTurn(int number) {
-  std::unique_lock lock(mutex_);
-  (number == kNobody ? idle_ : seats_[number].turn).wait(lock, [&] { return running_ == number; });
+Core& Enter(const Call& call) {
+  if (!current) throw std::logic_error(Describe(call) + " is called outside a kernel");
+  Core& core = RunningCore();
+  core.call = call;
+  current->Spend(kEffortOfACall);
+  return core;
 }
 
-void Scheduler::GiveTurn(int number) {
-  std::lock_guard lock(mutex_);
-  running_ = number;
-  (number == kNobody ? idle_ : seats_[number].turn).notify_one();
-}
+Scheduler::Scheduler(const Grid& grid, const Closure& kernel, GlobalMemory& global, bool timed,
+                     Interrupted interrupted)
+    : kernel(kernel),
+      chip_{grid, timed, global, this},
+      interrupted_(interrupted),
+      cores_(CoresOf(grid)),
+      programs_(timed ? cores_.size() : 0),
+      next_question_(Time::now() + kBetweenQuestions),
+      flags(grid.type.synchronised ? cores_ : std::vector<CoreId>()) {}
 
-// The first core that can go on. After a failure, that is one with a stack to unwind.
-int Scheduler::Pick() {
-  for (Seat& seat : seats_) {
-    const bool started = seat.thread.joinable();
-    if (seat.done || (failure_ && !started)) continue;
-    if (failure_ || !started || !seat.arrived[seat.awaited_id].empty())
-      return &seat - seats_.data();
-  }
-  return kNobody;
-}
+Scheduler* Scheduler::Current() { return current; }
 
-void Scheduler::Run(const std::function<void(int)>& run) {
-  const auto guard = [this](const auto& action) {
-    try {
-      action();
-    } catch (const Violation& violation) {
-      failure_ = violation;
-    } catch (const std::exception& error) {
-      failure_ = Violation{Join({"the host model could not go on: ", error.what()})};
-    } catch (const Cancelled&) {
+std::vector<Program> Scheduler::Run() {
+  while (Seat* seat = Pick()) {
+    GiveTurn(*seat);
+    if (seat->fiber.crash.signal) failure_ = Crashed(*seat->core, seat->fiber.crash, kernel);
+    if (failure_) {
+      throw Violation{
+          Join({failure_->message, " (", chip_.grid.call.name, ", ", NameOf(seat->core->id), ")"})};
     }
-  };
-  const auto run_all_that_can = [&] {
-    for (int number; (number = Pick()) != kNobody;) {
-      Seat& seat = seats_[number];
-      if (!seat.thread.joinable()) {
-        seat.thread = std::thread([&, number] {
-          WaitForTurn(number);
-          guard([&] { run(number); });
-          seats_[number].done = true;
-          GiveTurn(kNobody);
-        });
-      }
-      GiveTurn(number);
-      WaitForTurn(kNobody);
-      if (seat.done) seat.thread.join();
+    if (seat->fiber.finished) Retire(*seat);
+  }
+  for (const auto& seat : seats_) {
+    FailAt(seat->core->call, Rule::kDeadlock,
+           {NameOf(seat->core->id), " waits for ", seat->waits_for,
+            started_ < cores_.size() ? ", but later blocks cannot start until a core is free"
+                                     : ", but every other core has ended or is waiting too"});
+  }
+  flags.CheckNoneIsLeftSet();
+  return std::move(programs_);
+}
+
+// The first core that can go on. Those that seem to poll come last, and take turns.
+Scheduler::Seat* Scheduler::Pick() {
+  Seat* polling = nullptr;
+  for (const auto& seat : seats_) {
+    if (!seat->gave_way && (*seat->ready)()) return seat.get();
+    if (seat->gave_way && (!polling || seat->gave_way < polling->gave_way)) polling = seat.get();
+  }
+  const bool can_start = started_ < cores_.size() && seats_.size() < CoresAtOnce(chip_.grid);
+  return can_start ? StartNextCore() : polling;
+}
+
+Scheduler::Seat* Scheduler::StartNextCore() {
+  Seat& seat = *seats_.emplace_back(spare_ ? std::move(spare_) : std::make_unique<Seat>());
+  seat.core.emplace(chip_, cores_[started_], started_);
+  seat.fiber.Assign([this, &seat] { RunCore(seat); });
+  ++started_;
+  return &seat;
+}
+
+void Scheduler::RunCore(Seat& seat) {
+  try {
+    constexpr int kAlignmentBits = 64 * 8;
+    void* copy = __builtin_alloca_with_align(kernel.bytes, kAlignmentBits);
+    kernel.run(std::memcpy(copy, kernel.data, kernel.bytes));
+    seat.core->Finish();
+  } catch (const Violation& violation) {
+    failure_ = violation;
+  } catch (const std::exception& error) {
+    failure_ = Violation{Join({"the host model could not go on: ", error.what()})};
+  } catch (...) {
+    failure_ = Violation{"the kernel threw an exception [crash]"};
+  }
+}
+
+void Scheduler::GiveTurn(Seat& seat) {
+  const CoreId& id = seat.core->id;
+  running_ = &seat;
+  seat.gave_way = 0;
+  ++turns_;
+  do {
+    seat.core->Resume();
+    block_idx = id.block / id.sub_blocks;
+    block_num = id.blocks;
+    g_coreType = id.cube ? AscendC::AIC : AscendC::AIV;
+    paused_ = false;
+    current = this;
+    seat.fiber.Resume();
+    current = nullptr;
+    if (interrupted_ && Time::now() >= next_question_) {
+      if (interrupted_()) throw Violation{"interrupted"};
+      next_question_ = Time::now() + kBetweenQuestions;
     }
-  };
-  guard(run_all_that_can);
-  if (!failure_) guard([this] { CheckFinished(); });
-  run_all_that_can();
-  if (failure_) throw *failure_;
+  } while (paused_);
 }
 
-void Scheduler::CheckFinished() const {
-  for (const Seat& seat : seats_) {
-    if (seat.done) continue;
-    FailAt(seat.waiting_in, Rule::kDeadlock,
-           {NameOf(seat.id), " waits for flag ", seat.awaited_id,
-            ", but every other core has ended or is waiting too"});
-  }
-  const auto check = [](const std::deque<Signal>& signals, int id) {
-    if (signals.empty()) return;
-    FailAt(signals.front().call, Rule::kFlag,
-           {"cross-core flag ", id, " is left set for the next kernel"});
-  };
-  for (const Seat& seat : seats_) {
-    for (const auto& [key, signals] : seat.raised) check(signals, key.second);
-    for (const auto& [id, signals] : seat.arrived) check(signals, id);
-  }
+void Scheduler::Retire(Seat& seat) {
+  if (chip_.timed) programs_[seat.core->number] = {seat.core->id, std::move(seat.core->log)};
+  seat.core.reset();
+  seat.read = {};
+  idle_reads_ = 0;
+  const auto place = std::find_if(seats_.begin(), seats_.end(),
+                                  [&](const auto& each) { return each.get() == &seat; });
+  spare_ = std::move(*place);
+  seats_.erase(place);
 }
 
-// The cube or the vector cores of the whole launch in mode 0, else those of this core's block.
-std::vector<int> Scheduler::Partners(const CoreId& core, int mode, bool cubes) const {
-  std::vector<int> numbers;
-  for (const Seat& seat : seats_) {
-    const bool same_block = seat.id.block / seat.id.sub_blocks == core.block / core.sub_blocks;
-    if (seat.id.cube == cubes && (mode == 0 || same_block))
-      numbers.push_back(&seat - seats_.data());
-  }
-  return numbers;
+// The question is asked on the thread's own stack. A fiber must not stop while it unwinds, since
+// the exceptions in flight are the thread's.
+void Scheduler::Pause() {
+  effort_left_ = kEffortBetweenPauses;
+  if (!interrupted_ || Time::now() < next_question_ || std::uncaught_exceptions()) return;
+  paused_ = true;
+  running_->fiber.Suspend();
 }
 
-void Scheduler::Raise(Core& core, int mode, pipe_t pipe, int id) {
-  CheckField("the mode", mode, 0, core.chip.grid.type == KernelType::kMixed ? 2 : 0);
-  if (mode == 1 && core.id.cube) Fail(Rule::kPlacement, {"mode 1 is for vector cores"});
-  if (pipe == PIPE_S || pipe == PIPE_ALL) {
-    Fail(Rule::kField, {"the flag cannot be set on PIPE_", NameOf(pipe)});
-  }
-  const Clock finished = core.After(pipe);
-  core.Issue(pipe).after = finished;
-  Signal mine{core.call, {{core.number, static_cast<Sequence>(core.log.size())}}, core.other_cores};
-  mine.finished[core.number] = finished;
-  const auto post = [id](std::deque<Signal>& signals, const Signal& signal) {
-    signals.push_back(signal);
-    if (signals.size() <= kMaxPendingCrossCoreFlags) return;
-    Fail(Rule::kFlag, {"cross-core flag ", id, " can be set more than ", kMaxPendingCrossCoreFlags,
-                       " times before it is awaited"});
-  };
-  const std::pair key{mode, id};
-  post(seats_[core.number].raised[key], mine);
-
-  // The flag arrives once all cores on this side have set it.
-  const std::vector<int> senders = Partners(core.id, mode, core.id.cube);
-  for (int sender : senders) {
-    if (seats_[sender].raised[key].empty()) return;
-  }
-  Signal all{core.call, {}, std::vector<Clock>(seats_.size())};
-  for (int sender : senders) {
-    std::deque<Signal>& signals = seats_[sender].raised[key];
-    all.raised_by.push_back(signals.front().raised_by.front());
-    for (size_t i = 0; i < seats_.size(); ++i) Merge(all.finished[i], signals.front().finished[i]);
-    signals.pop_front();
-  }
-  for (int receiver : Partners(core.id, mode, core.id.cube != (mode == 2))) {
-    post(seats_[receiver].arrived[id], all);
-  }
+void Scheduler::WaitUntil(Core&, const std::function<bool()>& ready, const char* what) {
+  if (ready()) return;
+  running_->ready = &ready;
+  running_->waits_for = what;
+  running_->fiber.Suspend();
 }
 
-void Scheduler::Await(Core& core, int id) {
-  Seat& seat = seats_[core.number];
-  std::deque<Signal>& signals = seat.arrived[id];
-  if (signals.empty()) {
-    seat.awaited_id = id;
-    seat.waiting_in = core.call;
-    GiveTurn(kNobody);
-    WaitForTurn(core.number);
-    if (failure_) throw Cancelled{};
+void Scheduler::NotePoll(Core& core, uintptr_t address) {
+  Seat& seat = *running_;
+  const int64_t written = chip_.global.written_bytes;
+  if (std::exchange(written_bytes_, written) != written) idle_reads_ = 0;
+  if (seat.read.insert(address).second) {
+    seat.rereads = idle_reads_ = 0;
+    return;
   }
-  const Signal& signal = signals.front();
-  for (size_t i = 0; i < seats_.size(); ++i) Merge(core.other_cores[i], signal.finished[i]);
-  core.Await(PIPE_S, signal.finished[core.number]);
-  core.Issue(PIPE_S, kGlobalLatencyCycles).after_other_cores = signal.raised_by;
-  signals.pop_front();
+  if (++idle_reads_ > kMaxIdleReads) {
+    FailAt(core.call, Rule::kDeadlock,
+           {"polls global memory that no core writes: in ", kMaxIdleReads,
+            " reads, no core has written, read anything new or ended"});
+  }
+  if (++seat.rereads % kRereadsPerTurn) return;
+  seat.gave_way = turns_;
+  seat.fiber.Suspend();
 }
 
-void RaiseCrossCoreFlag(const Call& call, int mode, pipe_t pipe, int id) {
-  Core& core = Enter(call);
-  SchedulerOf(core, id).Raise(core, mode, pipe, id);
+void Scheduler::Abandon(Violation&& violation) {
+  failure_ = std::move(violation);
+  running_->fiber.Suspend();
+  std::abort();
 }
 
-void AwaitCrossCoreFlag(const Call& call, int id) {
-  Core& core = Enter(call);
-  SchedulerOf(core, id).Await(core, id);
-}
-
-void SyncVectorCores(const Call& call) {
-  Core& core = Enter(call);
-  core.CheckPipe(PIPE_V);
-  core.Barrier(PIPE_ALL);
-  RaiseCrossCoreFlag(call, 0, PIPE_MTE3, kSyncAllId);
-  AwaitCrossCoreFlag(call, kSyncAllId);
+bool Scheduler::IsPrivate(uintptr_t address) const {
+  return running_->fiber.Holds(address) ||
+         address - reinterpret_cast<uintptr_t>(&*running_->core) < sizeof(Core);
 }
 
 }  // namespace ascend_ops::sim

@@ -1,64 +1,94 @@
-// Runs the cores of a __mix__ kernel, which wait for each other through cross-core flags.
+// Runs the cores of one launch.
 //
-// Each core has a thread, but only one runs at a time, until it must wait. So a launch is
+// Each core is a fiber, and runs until it ends, must wait, or seems to poll. So a launch is
 // repeatable, and a deadlock is the plain fact that no core can go on.
 #pragma once
 
-#include <condition_variable>
-#include <deque>
+#include <chrono>
 #include <functional>
-#include <map>
-#include <mutex>
+#include <memory>
 #include <optional>
-#include <thread>
+#include <unordered_set>
 
 #include "sim/core.h"
+#include "sim/launch/cross_core.h"
+#include "sim/launch/fiber.h"
 
 namespace ascend_ops::sim {
 
+// Asked now and then during a launch, which ends if the answer is not 0.
+using Interrupted = int (*)();
+
 class Scheduler {
  public:
-  explicit Scheduler(const std::vector<CoreId>& cores);
+  Scheduler(const Grid& grid, const Closure& kernel, GlobalMemory& global, bool timed,
+            Interrupted interrupted);
 
-  // Calls run(number) for every core, and throws the first violation.
-  void Run(const std::function<void(int)>& run);
+  // Runs every core, and throws the first violation. The programs are empty unless it is timed.
+  std::vector<Program> Run();
 
-  void Raise(Core& core, int mode, pipe_t pipe, int id);
-  void Await(Core& core, int id);
+  // Lets other cores run until `ready`. `what` completes "waits for" in the report of a deadlock.
+  void WaitUntil(Core& core, const std::function<bool()>& ready, const char* what);
+  // Told of each read of global memory. A core that keeps to addresses it has read gives way to
+  // the others, and the launch ends if none of them does anything either.
+  void NotePoll(Core& core, uintptr_t address);
+
+  // The scheduler whose core the calling thread is in, or null.
+  static Scheduler* Current();
+  // Counts the running core's work, so that a long launch can be interrupted.
+  void Spend(int effort) {
+    if ((effort_left_ -= effort) < 0) Pause();
+  }
+  // Ends the launch from code that cannot be unwound.
+  [[noreturn]] void Abandon(Violation&& violation);
+  // Whether the address is in the running core's stack or registers.
+  bool IsPrivate(uintptr_t address) const;
+
+  const Closure& kernel;
 
  private:
-  // What a flag tells the core that waits for it.
-  struct Signal {
-    Call call;
-    std::vector<InstructionId> raised_by;
-    std::vector<Clock> finished;  // By core.
-  };
+  using Time = std::chrono::steady_clock;
+
   struct Seat {
-    CoreId id;
-    std::thread thread;
-    std::condition_variable turn;
-    bool done = false;
-    int awaited_id = -1;
-    Call waiting_in{};
-    // By mode and id: flags that this core has set and its partners have not yet.
-    std::map<std::pair<int, int>, std::deque<Signal>> raised;
-    std::map<int, std::deque<Signal>> arrived;  // By id.
+    Fiber fiber;
+    std::optional<Core> core;
+    const std::function<bool()>* ready = nullptr;
+    const char* waits_for = nullptr;
+    int64_t gave_way = 0;  // The turn in which it did, or 0.
+    std::unordered_set<uintptr_t> read;
+    int64_t rereads = 0;  // Since its last new address.
   };
-  struct Cancelled {};
 
-  static constexpr int kNobody = -1;
+  Seat* Pick();
+  Seat* StartNextCore();
+  void RunCore(Seat& seat);
+  void GiveTurn(Seat& seat);
+  void Retire(Seat& seat);
+  void Pause();
 
-  std::vector<int> Partners(const CoreId& core, int mode, bool cubes) const;
-  int Pick();
-  void CheckFinished() const;
-  void WaitForTurn(int number);
-  void GiveTurn(int number);
-
-  std::vector<Seat> seats_;
-  std::mutex mutex_;
-  std::condition_variable idle_;
-  int running_ = kNobody;
+  const Chip chip_;
+  const Interrupted interrupted_;
+  const std::vector<CoreId> cores_;
+  std::vector<Program> programs_;
+  size_t started_ = 0;
+  std::vector<std::unique_ptr<Seat>> seats_;  // Of the cores that are under way, in their order.
+  std::unique_ptr<Seat> spare_;
+  Seat* running_ = nullptr;
+  int64_t turns_ = 0;
   std::optional<Violation> failure_;
+  int effort_left_ = 0;
+  Time::time_point next_question_;
+  bool paused_ = false;
+  int64_t idle_reads_ = 0;  // By all cores, since any of them made progress.
+  int64_t written_bytes_ = 0;
+
+ public:
+  CrossCoreFlags flags;
 };
+
+// How many of the launch's cores the chip can run at once.
+size_t CoresAtOnce(const Grid& grid);
+
+void SyncAllCores(const Call& call);
 
 }  // namespace ascend_ops::sim

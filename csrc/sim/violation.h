@@ -26,7 +26,7 @@ enum class Rule {
   kUndocumented,
 };
 
-// Unwinds the kernel; RunGrid catches it.
+// Unwinds the kernel; the scheduler catches it.
 struct Violation {
   std::string message;
 };

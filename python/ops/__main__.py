@@ -6,9 +6,12 @@ import argparse
 import sys
 
 from ._diagnostics import installation, selftest
+from ._jit import program
 
 
 def _main() -> int:
+    if sys.argv[1:2] == ["run"]:
+        program.run(sys.argv[2:])
     parser = argparse.ArgumentParser(
         prog="python -m torch_ascend_ops",
         description="Prints versions, the backends that are built, and why any is missing.",
@@ -16,8 +19,9 @@ def _main() -> int:
     parser.add_argument(
         "command",
         nargs="?",
-        choices=["selftest"],
-        help="also check every op against float64, on every backend and card present",
+        choices=["selftest", "run"],
+        help="selftest also checks every op against float64, on every backend and card present; "
+        "run builds and runs an Ascend C program on the host model (see run --help)",
     )
     command = parser.parse_args().command
     print(installation.describe(), flush=True)

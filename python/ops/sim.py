@@ -10,7 +10,7 @@ import json
 import os
 import threading
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,8 @@ import torch
 from ._runtime.chips import MODELLED, Chip
 
 __all__ = ["Launch", "record"]
+
+_Interrupted = ctypes.CFUNCTYPE(ctypes.c_int)
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ class Launch:
     gm_read_bytes: int
     gm_written_bytes: int
     cycles: int
-    roofline_cycles: int
-    """The least that the operation's own bytes and arithmetic take on the whole chip."""
+    roofline_cycles: int | None
+    """The least that the operation's own bytes and arithmetic take on the whole chip. None for a
+    kernel of your own, whose least work the model cannot know."""
     pipe_cycles: dict[str, int]
     """For each of S, V, M, MTE1, MTE2, MTE3 and FIX, its busy cycles on its busiest core."""
     megahertz: int
@@ -60,7 +63,7 @@ _state = _ThreadState()
 def record(
     *, cube_cores: int = 24, trace: str | os.PathLike[str] | None = None
 ) -> Iterator[list[Launch]]:
-    """Collects the launches that this thread makes on backend `sim`.
+    """Collects the launches that this thread makes on the host model.
 
     Args:
         cube_cores: the modelled part, 20 or 24. Each cube core comes with two vector cores.
@@ -131,31 +134,59 @@ def _chip() -> Chip:
     return MODELLED[_state.recordings[-1].cube_cores if _state.recordings else 24]
 
 
+def _watch_signals(caught: list[BaseException]) -> Generator[int, None, None]:
+    """The model resumes this during a long launch, so that Python's signal handlers can run.
+
+    As a generator it is already inside `try` when one raises. ctypes would swallow the exception.
+    """
+    try:
+        while True:
+            yield 0
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        caught.append(error)
+    while True:
+        yield 1
+
+
 @contextmanager
 def _launching(
-    library: ctypes.CDLL, tensors: Sequence[torch.Tensor], *, workspace: bool = False
+    library: ctypes.CDLL,
+    tensors: Sequence[torch.Tensor],
+    *,
+    workspace: bool = False,
+    kernel: str | None = None,
 ) -> Iterator[Chip]:
-    """Lets the kernels of `library` touch `tensors`, the last of which may be the workspace."""
-    recordings = _state.recordings
+    """Lets the kernels of `library` touch `tensors`, the last of which may be the workspace.
+
+    `kernel` replaces the name under which they are recorded.
+    """
+    recordings, chip = _state.recordings, _chip()
     regions = [
         _region(tensor, workspace and index == len(tensors) - 1)
         for index, tensor in enumerate(tensors)
         if tensor.numel()
     ]
-    words = array("q", [word for region in regions for word in region])
-    detail = bool(recordings) + any(recording.traced for recording in recordings)
+    numbers = [chip.cube_cores, chip.cores, chip.l2_bytes]
+    numbers += [bool(recordings) + any(recording.traced for recording in recordings), len(regions)]
+    words = array("q", [*numbers, *(word for region in regions for word in region)])
+    caught: list[BaseException] = []
+    watcher = _watch_signals(caught)
+    next(watcher)
+    interrupted = _Interrupted(watcher.__next__)
     library.ascend_ops_sim_end.restype = ctypes.c_char_p
-    library.ascend_ops_sim_begin(
-        ctypes.c_int64(detail),
-        ctypes.c_void_p(words.buffer_info()[0]),
-        ctypes.c_int64(len(regions)),
-    )
     try:
-        yield _chip()
+        library.ascend_ops_sim_begin(ctypes.c_void_p(words.buffer_info()[0]), interrupted)
+        yield chip
     finally:
-        for line in library.ascend_ops_sim_end().splitlines():
-            fields = json.loads(line)
+        report = library.ascend_ops_sim_end()
+        if caught:
+            raise caught[0] from None
+        for line in report.splitlines():
+            fields = json.loads(line.decode(errors="replace"))
             events = fields.pop("events")
+            fields["kernel"] = kernel or fields["kernel"]
             for recording in recordings:
                 recording.launches.append(Launch(**fields))
                 recording.events.append(events if recording.traced else [])

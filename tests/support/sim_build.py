@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from csrc import build
+from torch_ascend_ops._jit import host
 from torch_ascend_ops._runtime.libraries import Library
 
 CACHE = build.ROOT / "build/tests"
@@ -56,7 +57,6 @@ def _sim():
 @functools.cache
 def _objects():
     objects = build.ROOT / "build/native"
-    build.build(_sim(), objects, CACHE)
     return {unit: build._compile(_sim(), unit, objects / "sim") for unit in _sim().units}
 
 
@@ -79,7 +79,8 @@ def _link(folder, sources, objects, includes):
     library = dataclasses.replace(
         _sim(),
         units=tuple(build.Unit(source, flags) for source in sources),
-        link_flags=(*map(str, objects), *_sim().link_flags),
+        link_flags=(*map(str, objects), f"-Wl,-rpath,{host.LIBRARIES}", str(host.MODEL)),
+        needs=(),
     )
     (folder / "sim" / library.filename).unlink(missing_ok=True)  # `objects` may have changed.
     return Library(str(build.build(library, folder, folder)))

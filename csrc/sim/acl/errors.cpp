@@ -47,10 +47,8 @@ void ReportFault(int card) {
 
 using namespace ascend_ops::acl;
 
-__attribute__((weak)) aclError aclrtGetLastError(aclrtLastErrLevel) {
-  return std::exchange(last_error, ACL_SUCCESS);
-}
+aclError aclrtGetLastError(aclrtLastErrLevel) { return std::exchange(last_error, ACL_SUCCESS); }
 
 aclError aclrtPeekAtLastError(aclrtLastErrLevel) { return last_error; }
 
-__attribute__((weak)) const char* aclGetRecentErrMsg() { return last_message.c_str(); }
+const char* aclGetRecentErrMsg() { return last_message.c_str(); }

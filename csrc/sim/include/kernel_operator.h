@@ -17,7 +17,6 @@
 
 #define __host__
 #define __aicore__
-#define __global__
 #define __gm__
 #define __ubuf__
 #define __schedmode__(mode)

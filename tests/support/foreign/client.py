@@ -64,15 +64,11 @@ def _running_server(toolchain, backend):
 def _built(toolchain, backend, folder):
     """The command that starts a server."""
     compiler = (toolchain.compiler,)
-    library = (
+    library = _with_flags(
         build.cpu_library(compiler, toolchain.machine)
         if backend == "cpu"
-        else build.sim_library(compiler)
-    )
-    library = dataclasses.replace(
-        library,
-        units=tuple(dataclasses.replace(u, flags=u.flags + toolchain.flags) for u in library.units),
-        link_flags=library.link_flags + toolchain.flags,
+        else build.sim_library(compiler),
+        toolchain.flags,
     )
     source, server = Path(__file__).with_name("server.cpp"), folder / "server"
     openmp = "-Wl,--no-as-needed", "-fopenmp"  # The cpu library borrows its host's runtime.
@@ -80,7 +76,16 @@ def _built(toolchain, backend, folder):
     with lock():
         path = build.build(library, folder, folder)
         build._make(server, [*command, "-o", str(server)], [source, build.CSRC / "api/entry.h"])
-    return [*toolchain.emulator, server, folder / backend / path.name]
+    return [*toolchain.emulator, server, path]
+
+
+def _with_flags(library, flags):
+    return dataclasses.replace(
+        library,
+        units=tuple(dataclasses.replace(unit, flags=unit.flags + flags) for unit in library.units),
+        link_flags=library.link_flags + flags,
+        needs=tuple(_with_flags(needed, flags) for needed in library.needs),
+    )
 
 
 class Server:

@@ -62,14 +62,15 @@ Function* Find(const std::string& name) {
 
 int64_t Launch(const std::string& entry, const std::vector<int64_t>& args,
                const AscendOpsDevice& device, const std::vector<Buffer>& buffers) {
-  std::vector<int64_t> regions;
-  if (const auto begin = Find<void(int64_t, const int64_t*, int64_t)>("sim_begin")) {
+  std::vector<int64_t> words = {device.cube_cores, device.cores, device.l2_bytes, 0,
+                                static_cast<int64_t>(buffers.size())};
+  if (const auto begin = Find<void(const int64_t*, int (*)())>("sim_begin")) {
     for (const Buffer& buffer : buffers) {
-      regions.insert(regions.end(), {buffer.data == device.workspace,
-                                     reinterpret_cast<int64_t>(buffer.allocation.get()),
-                                     reinterpret_cast<int64_t>(buffer.data), buffer.bytes, 0});
+      words.insert(words.end(), {buffer.data == device.workspace,
+                                 reinterpret_cast<int64_t>(buffer.allocation.get()),
+                                 reinterpret_cast<int64_t>(buffer.data), buffer.bytes, 0});
     }
-    begin(0, regions.data(), buffers.size());
+    begin(words.data(), nullptr);
   }
   return Find<int64_t(const void*, const AscendOpsDevice*)>(entry)(args.data(), &device);
 }

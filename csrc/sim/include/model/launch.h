@@ -1,8 +1,15 @@
-// Kernel markers, the launch macro, and what a kernel can ask about the core that runs it.
+// Kernel markers, the two ways to launch, and what a kernel can ask about the core that runs it.
+//
+// The package's own kernels are compiled as they stand, and start through ASCEND_OPS_LAUNCH. Other
+// files go through python/ops/_jit/translate.py, which rewrites their markers and their <<<>>>.
 #pragma once
 
 #include "model/tensor.h"
 
+#ifdef ASCEND_SIM_TRANSLATED
+#define KERNEL_TASK_TYPE_DEFAULT(type) ::ascend_ops::sim::DeclareKernelType(type)
+#else
+#define __global__
 // A marker qualifies the kernel's void result, which is how a launch can read it.
 #define __vector__
 #define __cube__ const
@@ -10,43 +17,74 @@
 #define ASCEND_SIM_MIX_1_2 volatile
 #define ASCEND_SIM_MIX_0_1 const volatile
 
+// Stands for kernel<<<launch.blocks, 0, launch.stream>>>(...).
+#define ASCEND_OPS_LAUNCH(launch, kernel, ...) \
+  ::ascend_ops::sim::LaunchKernel({__FILE__, __LINE__}, launch, kernel, __VA_ARGS__)
+#endif
+
 #define ASCEND_IS_AIC (::ascend_ops::sim::ThisCore().cube)
 #define ASCEND_IS_AIV (!::ascend_ops::sim::ThisCore().cube)
 
-// Stands for kernel<<<launch.blocks, 0, launch.stream>>>(...), and returns when the kernel has run.
-#define ASCEND_OPS_LAUNCH(launch, kernel, ...) \
-  ::ascend_ops::sim::LaunchKernel({__FILE__, __LINE__}, launch, kernel, __VA_ARGS__)
-
 namespace ascend_ops::sim {
 
-// In the order of the markers' qualifiers: none, const, volatile, both.
-enum class KernelType { kVector, kCube, kMixed, kSynchronisedVector };
+// The cores of one block.
+struct KernelType {
+  int cubes;
+  int vectors;
+  bool synchronised;  // Marked __mix__, so that it has cross-core flags.
+
+  constexpr bool Mixed() const { return cubes && vectors; }
+};
 
 struct Grid {
   Call call;
   KernelType type;
   int64_t blocks;
-  bool said_mixed;
-  int64_t cube_cores;
-  int64_t vector_cores;
-  int64_t l2_bytes;
+  // Whether the kernel may rely on the barriers that bisheng inserts, and on blocks that wait for
+  // a free core. The package's own kernels do neither.
+  bool compiler_sync = false;
+  bool said_mixed = type.Mixed();
   // The operation's own work, which sets the roofline.
-  int64_t min_gm_bytes;
-  double min_vector_cycles;
-  int64_t cube_macs;
+  int64_t min_gm_bytes = 0;
+  double min_vector_cycles = 0;
+  int64_t cube_macs = 0;
+  // The chip, which is known once the launch runs.
+  int64_t cube_cores = 0;
+  int64_t vector_cores = 0;
+  int64_t l2_bytes = 0;
 };
 
 struct CoreId {
   bool cube;
   int block;       // Among the launch's cores of its kind.
-  int sub_blocks;  // 2 for the vector cores of a mixed kernel, else 1.
+  int sub_blocks;  // 2 for the vector cores of a __mix__(1, 2) kernel, else 1.
   int blocks;
 };
 
 const CoreId& ThisCore();
 
-// Runs body(closure) on each core. A violation ends the launch and becomes the thread's ACL error.
-void RunGrid(const Grid& grid, void (*body)(const void*), const void* closure);
+// Ascend C's built-in variables.
+extern __thread int64_t block_idx;
+extern __thread int64_t block_num;
+extern __thread int32_t g_coreType;
+
+// A kernel with its arguments. Each core runs a copy of its bytes.
+struct Closure {
+  template <typename Body>
+  explicit Closure(const Body& body)
+      : run([](void* copy) { (*static_cast<Body*>(copy))(); }), data(&body), bytes(sizeof(Body)) {
+    static_assert(std::is_trivially_destructible_v<Body>,
+                  "kernel arguments are copied to the device byte by byte");
+  }
+
+  void (*run)(void*);
+  const void* data;
+  int64_t bytes;
+};
+
+// Inside a call from Python it runs at once, and a violation becomes the thread's ACL error.
+// Otherwise it is queued on the ACL stand-in's stream.
+void Submit(const Grid& grid, const Closure& kernel, void* stream, bool translated);
 
 template <typename Launch, typename Marker, typename... Parameters, typename... Arguments>
 void LaunchKernel(Site site, const Launch& launch, Marker (*kernel)(Parameters...),
@@ -54,26 +92,69 @@ void LaunchKernel(Site site, const Launch& launch, Marker (*kernel)(Parameters..
   static_assert(std::is_void_v<Marker>, "a kernel returns void");
   static_assert((std::is_trivially_copyable_v<Parameters> && ...),
                 "kernel arguments are copied to the device byte by byte");
-  const auto type =
-      static_cast<KernelType>(std::is_const_v<Marker> + 2 * std::is_volatile_v<Marker>);
-  const auto run = [&] { kernel(arguments...); };
-  RunGrid(
-      {{launch.name, site},
-       type,
-       launch.blocks,
-       launch.mixed,
-       launch.device->cube_cores,
-       launch.device->cores,
-       launch.device->l2_bytes,
-       launch.min_gm_bytes,
-       launch.min_vector_cycles,
-       launch.cube_macs},
-      [](const void* closure) { (*static_cast<decltype(&run)>(closure))(); }, &run);
+  // In the order of the markers' qualifiers: none, const, volatile, both.
+  constexpr KernelType kTypes[] = {{0, 1, false}, {1, 0, false}, {1, 2, true}, {0, 1, true}};
+  Submit({{launch.name, site},
+          kTypes[std::is_const_v<Marker> + 2 * std::is_volatile_v<Marker>],
+          launch.blocks,
+          false,
+          launch.mixed,
+          launch.min_gm_bytes,
+          launch.min_vector_cycles,
+          launch.cube_macs},
+         Closure([=] { kernel(arguments...); }), launch.stream, false);
 }
+
+// What stands between <<< and >>>. It lives while the kernel's function is called, whose
+// translated body hands itself to Start.
+class Configuration {
+ public:
+  Configuration(Site site, uint32_t blocks, int64_t dynamic_ub_bytes = 0, void* stream = nullptr);
+  // Older releases of CANN have a null pointer in the second place.
+  template <typename Null, typename = std::enable_if_t<!std::is_arithmetic_v<Null>>>
+  Configuration(Site site, uint32_t blocks, Null, void* stream = nullptr)
+      : Configuration(site, blocks, 0, stream) {}
+  Configuration(const Configuration&) = delete;
+  ~Configuration();
+
+  static void Start(const Call& kernel, KernelType type, bool strict, const Closure& body);
+
+ private:
+  const Site site_;
+  const uint32_t blocks_;
+  void* const stream_;
+  Configuration* const outer_;
+  bool used_ = false;
+};
+
+#if defined(ASCEND_OPS_STRICT) && ASCEND_OPS_STRICT
+constexpr bool kStrict = true;
+#else
+constexpr bool kStrict = false;
+#endif
+
+// The translation reads the type from this call's text.
+inline void DeclareKernelType(KernelType) {}
 
 }  // namespace ascend_ops::sim
 
+#ifdef ASCEND_SIM_TRANSLATED
+using ascend_ops::sim::block_idx;
+using ascend_ops::sim::block_num;
+using ascend_ops::sim::g_coreType;
+
+constexpr ascend_ops::sim::KernelType KERNEL_TYPE_AIV_ONLY{0, 1, false};
+constexpr ascend_ops::sim::KernelType KERNEL_TYPE_AIC_ONLY{1, 0, false};
+constexpr ascend_ops::sim::KernelType KERNEL_TYPE_MIX_AIV_1_0{0, 1, true};
+constexpr ascend_ops::sim::KernelType KERNEL_TYPE_MIX_AIC_1_0{1, 0, true};
+constexpr ascend_ops::sim::KernelType KERNEL_TYPE_MIX_AIC_1_1{1, 1, true};
+constexpr ascend_ops::sim::KernelType KERNEL_TYPE_MIX_AIC_1_2{1, 2, true};
+#endif
+
 namespace AscendC {
+
+constexpr int32_t AIC = 1;
+constexpr int32_t AIV = 2;
 
 inline int64_t GetBlockIdx() { return sim::ThisCore().block; }
 inline int64_t GetBlockNum() { return sim::ThisCore().blocks; }

@@ -1,0 +1,14 @@
+// What sim.record() learns of a launch.
+#pragma once
+
+#include <string>
+
+#include "sim/global_memory.h"
+
+namespace ascend_ops::sim {
+
+// A line of JSON with the fields of sim.Launch, and "events", which is empty unless `traced`.
+std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& global,
+                   std::vector<Program> programs, bool traced);
+
+}  // namespace ascend_ops::sim
