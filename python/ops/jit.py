@@ -95,11 +95,14 @@ def _bare_name(name: str) -> str:
 
 
 def _entry(entry: str, name: str) -> str:
+    qualified = "::" + name.removeprefix(
+        "::"
+    )  # A kernel may share its name with a call of the API.
     return (
         f'#line 1 "the launch of {name}, which must name one function, with all its template '
         'arguments"\n'
         f"ASCEND_OPS_JIT_EXPORT const void* ascend_ops_{entry}_parameters() "
-        f"{{ return ::ascend_ops::jit::ParametersOf({name}); }} "
+        f"{{ return ::ascend_ops::jit::ParametersOf({qualified}); }} "
         f"ASCEND_OPS_JIT_EXPORT int64_t ascend_ops_{entry}(const char* ascend_ops_arguments) "
-        f"{{ return ::ascend_ops::jit::LaunchWith({name}, ascend_ops_arguments); }}\n"
+        f"{{ return ::ascend_ops::jit::LaunchWith({qualified}, ascend_ops_arguments); }}\n"
     )

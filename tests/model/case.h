@@ -1,7 +1,6 @@
-// What the test kernels share. CASE defines a kernel and an entry point of the same name.
+// What the test kernels share. CASE defines a kernel, which conftest.py launches.
 #pragma once
 
-#include "common/launch.h"
 #include "kernel_operator.h"
 
 using namespace AscendC;
@@ -71,18 +70,19 @@ struct CubeBench {
 
 __aicore__ inline LoadData2DParams Fractals(int64_t count) { return {0, count, 1, 0, 0, false, 0}; }
 
-#define CASE_AS(Name, marker, blocks, is_mixed)                         \
-  __global__ marker void Name##Kernel(Arguments arguments, bool fault); \
-  ASCEND_OPS_ENTRY(Name, Arguments) {                                   \
-    const bool fault = args->option;                                    \
-    ascend_ops::Launch launch(#Name, blocks, device);                   \
-    launch.mixed = is_mixed;                                            \
-    ASCEND_OPS_RUN(launch, Name##Kernel, *args, fault);                 \
-    return kDone;                                                       \
-  }                                                                     \
-  __global__ marker void Name##Kernel(Arguments arguments, bool fault)
+// `blocks` may depend on `fault` and on the chip's vector `cores`.
+#define CASE_AS(Name, marker, blocks)                                                       \
+  extern "C" __attribute__((visibility("default"))) int64_t ascend_ops_blocks_of_##Name(    \
+      bool fault, int cores) {                                                              \
+    return blocks;                                                                          \
+  }                                                                                         \
+  __aicore__ inline void Name##Body(Arguments arguments, bool fault);                       \
+  __global__ marker void Name(GM_ADDR in, GM_ADDR out, GM_ADDR workspace, int64_t option) { \
+    Name##Body({in, out, workspace, option}, option);                                       \
+  }                                                                                         \
+  __aicore__ inline void Name##Body(Arguments arguments, bool fault)
 
-#define CASE(Name) CASE_AS(Name, __vector__, 1, false)
-#define TWO_CORE_CASE(Name) CASE_AS(Name, __vector__, 2, false)
-#define CUBE_CASE(Name) CASE_AS(Name, __cube__, 1, false)
-#define MIXED_CASE(Name) CASE_AS(Name, __mix__(1, 2), 2, true)
+#define CASE(Name) CASE_AS(Name, __vector__, 1)
+#define TWO_CORE_CASE(Name) CASE_AS(Name, __vector__, 2)
+#define CUBE_CASE(Name) CASE_AS(Name, __cube__, 1)
+#define MIXED_CASE(Name) CASE_AS(Name, __mix__(1, 2), 2)

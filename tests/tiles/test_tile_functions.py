@@ -1,55 +1,44 @@
 """The tile functions, called from somebody else's kernels on the host model."""
 
-import ctypes
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.softmax.oracle import assert_within, exp_slack, from_nz, to_nz
-from tests.support import sim_build
-from torch_ascend_ops import sim
+from torch_ascend_ops import jit
 
 
-@pytest.fixture(scope="module")
-def launch():
-    library = sim_build.load(*sorted(Path(__file__).parent.glob("*.asc")))
-
-    def launch(name, tensors, *numbers):
-        with sim._launching(library, tensors):
-            pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors)
-            status = getattr(library, name)(*pointers, *numbers)
-        assert status == 0, library.text("ascend_ops_last_error")
-
-    return launch
+def load(file, name):
+    return jit.load(Path(__file__).with_name(file), name, defines={"ASCEND_OPS_STRICT": 1})
 
 
 @pytest.mark.parametrize(
-    "name", ["nd_64_128_128", "nd_304_48_43", "nd_8_2576_2571", "nz_128_128_100"]
+    ("layout", "rows", "cols", "valid"),
+    [("Nd", 64, 128, 128), ("Nd", 304, 48, 43), ("Nd", 8, 2576, 2571), ("Nz", 128, 128, 100)],
 )
-def test_a_fused_kernel_keeps_its_state_in_ub(launch, name):
-    layout, *sizes = name.split("_")
-    rows, cols, valid = map(int, sizes)
+def test_a_fused_kernel_keeps_its_state_in_ub(layout, rows, cols, valid):
     scores = (8 * torch.randn(3, rows, cols)).half()
     scores[..., valid:] = torch.nan
-    tiles, lse = to_nz(scores) if layout == "nz" else scores.clone(), torch.empty(rows)
+    tiles, lse = to_nz(scores) if layout == "Nz" else scores.clone(), torch.empty(rows)
 
-    launch(name, [tiles, lse], 3)
+    name = f"ScaledLogSumExp<{rows}, {cols}, {valid}, TileLayout::k{layout}>"
+    load("fused_softmax.asc", name).launch(1, tiles, lse, 3)
 
     scaled = (scores[..., :valid] * 0.25).double()
     torch.testing.assert_close(lse, scaled.logsumexp((0, 2)).float(), rtol=0, atol=2e-6)
     y = (scaled - scaled.amax(-1, keepdim=True).cummax(0).values).exp()
     y = torch.nn.functional.pad(y, (0, cols - valid))
-    assert_within(from_nz(tiles) if layout == "nz" else tiles, y, exp_slack(y), "y")
+    assert_within(from_nz(tiles) if layout == "Nz" else tiles, y, exp_slack(y), "y")
 
 
 @pytest.mark.parametrize("sizes", [(16, 256, 250), (300, 24, 17), (3, 504, 504), (1, 8, 1)])
-def test_statistics_of_one_tile_share_a_scratch(launch, sizes):
+def test_statistics_of_one_tile_share_a_scratch(sizes):
     rows, cols, valid = sizes
     tile, out = torch.randn(rows, cols).round(decimals=1), torch.empty(6, 512)  # With ties.
     tile[:, valid:] = torch.nan
 
-    launch(f"tile_{rows}_{cols}_{valid}", [tile, out])
+    load("tile_statistics.asc", f"TileStatistics<{rows}, {cols}, {valid}>").launch(1, tile, out)
 
     x, indices = tile[:, :valid], out.view(torch.int32).long()
     assert torch.equal(out[0, :rows], x.amax(1))

@@ -34,16 +34,12 @@ struct Argument {
   const char* bytes;
 };
 
-static thread_local const char* last_error = "";
-
 // Called before a launch as well, to drop any error that somebody else has left on this thread.
-static inline int64_t Status() {
-  if (aclrtGetLastError(ACL_RT_THREAD_LEVEL) == ACL_SUCCESS) return 0;
-  const char* reason = aclGetRecentErrMsg();
-  last_error = reason ? reason : "the runtime gave no message";
-  return -1;
-}
+inline int64_t Status() { return aclrtGetLastError(ACL_RT_THREAD_LEVEL) == ACL_SUCCESS ? 0 : -1; }
 
 }  // namespace ascend_ops::jit
 
-ASCEND_OPS_JIT_EXPORT const char* ascend_ops_last_error() { return ascend_ops::jit::last_error; }
+ASCEND_OPS_JIT_EXPORT const char* ascend_ops_last_error() {
+  const char* reason = aclGetRecentErrMsg();
+  return reason ? reason : "the runtime gave no message";
+}
