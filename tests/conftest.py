@@ -20,7 +20,6 @@ import torch
 
 import torch_ascend_ops
 from csrc import build
-from torch_ascend_ops._attention.tiling import TileShape
 from torch_ascend_ops._runtime import libraries
 from torch_ascend_ops._runtime import npu as npu_module
 
@@ -130,13 +129,3 @@ def device(target, backend):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    """Makes flash_attention cut tiny inputs into many ragged tiles."""
-
-    def tile_shape(query, kv_len, groups, causal, split):
-        return TileShape(3 * groups if split else 1000, 4, 6)
-
-    monkeypatch.setattr(torch_ascend_ops._attention.flash, "tile_shape", tile_shape)

@@ -1,7 +1,8 @@
 """PyTorch operators for Atlas NPUs and CPUs. Importing the package registers torch.ops.ascend.*."""
 
-from . import sim
+from . import flash_attn, sim
 from ._attention.flash import flash_attention
+from ._attention.flex import flex_attention
 from ._attention.merge import finalize_attention, merge_attention
 from ._attention.ring import ring_attention
 from ._attention.transformers import register_transformers_attention
@@ -34,6 +35,8 @@ __all__ = [
     "backend_for",
     "finalize_attention",
     "flash_attention",
+    "flash_attn",
+    "flex_attention",
     "get_include",
     "merge_attention",
     "pows",

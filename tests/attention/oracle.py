@@ -42,7 +42,10 @@ def oracle(
         scores = scores + attn_mask
     if is_causal:
         scores = scores.masked_fill(kv_pos > q_pos, -math.inf)
-    if window is not None:
+    if isinstance(window, tuple):
+        left, right = (math.inf if side is None else side for side in window)
+        scores = scores.masked_fill((kv_pos < q_pos - left) | (kv_pos > q_pos + right), -math.inf)
+    elif window is not None:
         scores = scores.masked_fill(kv_pos <= q_pos - window, -math.inf)
 
     sink = scores.new_full((), -math.inf) if sinks is None else sinks.double()[:, None, None]
@@ -58,7 +61,12 @@ def with_gradients(outputs, inputs):
     """The outputs, then the inputs' gradients for fixed, uneven output gradients."""
     # Eighths are exact in every dtype, so both sides of a comparison get the same values.
     cotangents = [((torch.arange(t.numel()) * 7 % 17 - 8) / 8).view(t.shape).to(t) for t in outputs]
-    return [*outputs, *torch.autograd.grad(outputs, inputs, cotangents, materialize_grads=True)]
+    return [
+        *outputs,
+        *torch.autograd.grad(
+            outputs, inputs, cotangents, retain_graph=True, materialize_grads=True
+        ),
+    ]
 
 
 def assert_matches(actual, expected):

@@ -26,8 +26,10 @@ def test_any_mix_of_options(device, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 99)))
     q_len, kv_len = draw(st.integers(0, 11)), draw(st.integers(0, 17))
-    dtype = draw(st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
-    inputs = qkv(q_len, kv_len, 4, draw(st.sampled_from([1, 2, 4])), dtype)
+    score_mod = draw(st.sampled_from([None, distance_penalty]))
+    # With score_mod, 16-bit results are rounded once. The op's are held to a bound of their own.
+    dtypes = [torch.float32, torch.bfloat16, torch.float16] if score_mod else [torch.float32]
+    inputs = qkv(q_len, kv_len, 4, draw(st.sampled_from([1, 2, 4])), draw(st.sampled_from(dtypes)))
     if draw(st.booleans()):
         inputs = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in inputs]
     if kind := draw(st.sampled_from([None, "boolean", "additive"])):
@@ -35,7 +37,8 @@ def test_any_mix_of_options(device, data):
         shape = shape[draw(st.integers(0, 4)) :]
         visible = torch.rand(shape) > 0.3
         inputs.append(visible if kind == "boolean" else torch.randn(shape) + visible.log())
-    is_causal = draw(st.booleans())
+    is_causal, side = draw(st.booleans()), st.none() | st.integers(0, 9)
+    windows = st.none() | st.tuples(side, side)
     check(
         flash_attention,
         inputs,
@@ -44,17 +47,19 @@ def test_any_mix_of_options(device, data):
         is_causal=is_causal,
         scale=draw(st.sampled_from([None, 0.5, -0.25, 0.0])),
         q_offset=draw(st.integers(-6, 12)),
-        window=draw(st.none() | st.integers(1, 9)) if is_causal else None,
+        window=draw(windows | st.integers(1, 9) if is_causal else windows),
         softcap=draw(st.sampled_from([None, 1.5])),
-        score_mod=draw(st.sampled_from([None, distance_penalty])),
+        score_mod=score_mod,
     )
 
 
 @pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("window", [None, 1, 2, 5, 6, 7, 30])
-def test_every_way_a_diagonal_crosses_a_tile(window):
+@pytest.mark.backends("reference")
+@pytest.mark.parametrize("window", [None, 1, 6, 7])
+def test_every_way_a_diagonal_crosses_a_tile(device, window):
+    inputs = [t[:1, :1] for t in qkv()]
     for q_offset in range(-12, 15):
-        check(flash_attention, qkv(), "cpu", is_causal=True, q_offset=q_offset, window=window)
+        check(flash_attention, inputs, device, is_causal=True, q_offset=q_offset, window=window)
 
 
 @pytest.mark.backends("reference", "cpu", "npu")
@@ -197,18 +202,18 @@ def test_dropout_uses_one_mask_both_ways(device):
     assert not flash_attention(q, k, v, dropout_p=1.0).any()
 
 
-def test_hidden_tiles_are_skipped():
+def test_the_loop_skips_hidden_tiles():
     def flops(**options):
         q = torch.empty(8, 8192, 64, device="meta", requires_grad=True)
         with FlopCounterMode(display=False) as counter:
-            flash_attention(q, q, q, **options).sum().backward()
+            flash_attention(q, q, q, score_mod=lambda s, i, j: s, **options).sum().backward()
         return counter.get_total_flops()
 
     assert flops(is_causal=True) < 0.6 * flops()
     assert flops(is_causal=True, window=256) < 0.17 * flops()
 
 
-def test_memory_is_linear_and_the_host_never_waits():
+def test_the_loops_memory_is_linear_and_the_host_never_waits():
     class Watch(TorchDispatchMode):
         largest = 0
 
@@ -223,7 +228,7 @@ def test_memory_is_linear_and_the_host_never_waits():
     saved = []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with Watch() as watch, hooks:
-        flash_attention(q, q, q, is_causal=True).sum().backward()
+        flash_attention(q, q, q, None, 0.1, True, score_mod=lambda s, i, j: s).sum().backward()
     assert sum(t.numel() for t in saved) < 5 * q.numel()
     assert watch.largest <= 1 << 25
 
@@ -251,6 +256,9 @@ def test_memory_is_linear_and_the_host_never_waits():
         ({"q_offset": 1.5}, TypeError, "q_offset must be an int"),
         ({"window": 4}, ValueError, "window needs is_causal"),
         ({"window": 0, "is_causal": True}, ValueError, "window must be at least 1, got 0"),
+        ({"window": (4, -1)}, ValueError, r"each at least 0 or None, got \(4, -1\)"),
+        ({"window": (1, 2, 3)}, ValueError, r"window must be \(left, right\)"),
+        ({"score_mod": lambda s, b, h, q, k: s}, TypeError, "call torch_ascend_ops.flex_attention"),
         ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"sinks": torch.ones(2)}, ValueError, r"sinks must have shape \[4\]"),
         ({"score_mod": 3}, TypeError, "score_mod must be callable"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from torch.utils.flop_counter import FlopCounterMode
 
 from torch_ascend_ops import ring_attention, sim, use_backend
 from torch_ascend_ops._attention import ring
@@ -15,7 +16,9 @@ from torch_ascend_ops._attention import ring
 from .oracle import assert_matches, oracle, qkv
 
 
-def compare(group=None, tokens=(9, 9), dtype=torch.float32, kv_heads=4, call=None, **options):
+def compare(
+    group=None, tokens=(9, 9), dtype=torch.float32, kv_heads=4, call=None, zigzag=False, **options
+):
     """This rank's output and gradients, against its slice of float64 over the whole sequence."""
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     torch.manual_seed(0)
@@ -26,10 +29,13 @@ def compare(group=None, tokens=(9, 9), dtype=torch.float32, kv_heads=4, call=Non
     expected = [expected, *torch.autograd.grad(expected, exact, grad.double())]
 
     def mine(tensor):
-        return tensor.tensor_split(ranks, -2)[rank]
+        if not zigzag:
+            return tensor.tensor_split(ranks, -2)[rank]
+        slices = tensor.tensor_split(2 * ranks, -2)
+        return torch.cat([slices[rank], slices[-1 - rank]], -2)
 
     inputs = [mine(t).requires_grad_() for t in whole]
-    out = (call or ring_attention)(*inputs, group=group, **options)
+    out = (call or ring_attention)(*inputs, group=group, zigzag=zigzag, **options)
     assert out.dtype == dtype
     assert_matches([out, *torch.autograd.grad(out, inputs, mine(grad))], list(map(mine, expected)))
 
@@ -40,8 +46,17 @@ def values_and_gradients():
         compare(is_causal=is_causal, kv_heads=2, enable_gqa=True, scale=0.7)
         compare(is_causal=is_causal, dtype=torch.bfloat16)  # One rounding, however many ranks.
         compare(is_causal=is_causal, tokens=(1, 1))
+        compare(is_causal=is_causal, tokens=(6, 6), kv_heads=2, enable_gqa=True, zigzag=True)
     compare(tokens=(3, 20))
     compare(call=torch.compile(ring_attention, backend="eager"), is_causal=True)
+
+
+def balance():
+    """With zigzag, each rank attends to its own keys and to half of every other pair of slices."""
+    with FlopCounterMode(display=False) as counter:
+        ring_attention(*qkv(6, 6), is_causal=True, zigzag=True)
+    scores = 6 * 6 + (dist.get_world_size() - 1) * 6 * 3
+    assert counter.get_total_flops() == 2 * (2 * 4 * scores) * (8 + 5)
 
 
 def other_backends():
@@ -73,7 +88,7 @@ def disagreement():
 def overlap():
     """Each transfer starts before the attention that it hides behind, and is awaited after it."""
     events = []
-    start, attend = dist.batch_isend_irecv, ring.attend
+    start, attend = dist.batch_isend_irecv, ring.merged
 
     def starting(transfers):
         events.append("start")
@@ -85,7 +100,7 @@ def overlap():
 
     with (
         mock.patch.object(dist, "batch_isend_irecv", starting),
-        mock.patch.object(ring, "attend", attending),
+        mock.patch.object(ring, "merged", attending),
     ):
         ring_attention(*qkv())
     assert events == ["start", "attend", "wait"] * (dist.get_world_size() - 1) + ["attend"]
@@ -94,6 +109,8 @@ def overlap():
 def refusals():
     with pytest.raises(ValueError, match="slices of query and key of one length"):
         ring_attention(*qkv(3, 4), is_causal=True)
+    with pytest.raises(ValueError, match="zigzag needs two equal slices, got 3 tokens"):
+        ring_attention(*qkv(3, 3), is_causal=True, zigzag=True)
     inputs = [t.requires_grad_() for t in qkv()]
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(ring_attention(*inputs).sum(), inputs, create_graph=True)
@@ -108,6 +125,7 @@ def run_rank(rank, ranks, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, ranks, rank)
     for scenario in (
         values_and_gradients,
+        balance,
         other_backends,
         subgroups,
         disagreement,

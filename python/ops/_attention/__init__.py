@@ -1,6 +1,5 @@
 """Attention: the fused op, the tiled loop, and the functions over them."""
 
-from . import ops
 from .flash import flash_attention
 
-__all__ = ["flash_attention", "ops"]
+__all__ = ["flash_attention"]

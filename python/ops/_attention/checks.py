@@ -23,13 +23,10 @@ def check_problem(p: Problem) -> None:
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
         raise shape_error(OP, "query, key and value must be [batch, heads, tokens, width]", *p[:3])
-    dtype, device = query.dtype, query.device
+    dtype = query.dtype
     if not (dtype in FLOATS and key.dtype is value.dtype is dtype):
         check_dtype(OP, "query", query, FLOATS)
         raise dtype_error(OP, query, key, value)
-    if not key.device == value.device == device:
-        check_beside(OP, "key", key, query)
-        check_beside(OP, "value", value, query)
     batch, heads, tokens, width = q_shape
     key_batch, key_heads, key_tokens, key_width = k_shape
     if key_width != width:

@@ -1,24 +1,32 @@
-"""flash_attention: its options, and their checks. The loops are in _attention_loops.py."""
+"""flash_attention: from scaled_dot_product_attention's conventions to a call of the fused op."""
 
-import numbers
-import operator
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS
-from .autograd import attend_with_gradients, is_traced
+from .checks import broadcasts, check_beside
 from .inputs import (
-    check_beside,
+    as_batch,
+    check_integer,
     check_number,
+    check_sinks,
+    checked_scores,
+    dropout_options,
     prepare,
-    scale_or_default,
-    without_autocast,
 )
-from .merge import merge_attention
-from .plan import Plan, ScoreMod
-from .tiling import tile_shape
+from .modified import attend_modified, fix_sizes
+from .ops import fused_attention
+from .problem import Problem
+from .strips import cut, positions, tile_shape
+from .tile import Index, Mods
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _OP = "flash_attention"
 
@@ -34,20 +42,21 @@ def flash_attention(
     enable_gqa: bool = False,
     *,
     q_offset: int = 0,
-    window: int | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     score_mod: ScoreMod | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """scaled_dot_product_attention in tiles on `softmax_flashv2`, with memory linear in length.
+    """scaled_dot_product_attention with more options, and memory linear in length.
 
     The first eight arguments are those of scaled_dot_product_attention. Given both a mask and
     `is_causal`, both apply. Scores are scaled, capped, passed to `score_mod`, then masked.
 
     Args:
         q_offset: the position of query 0, which may be negative. Key j is at position j.
-        window: with `is_causal`, a query sees only this many keys, ending at its own position.
+        window: `(left, right)`: the query at position p sees keys p - left to p + right, and None
+            leaves a side open. Or, with `is_causal`, the number of keys that a query sees.
         softcap: scores become `softcap * tanh(scores / softcap)`.
         sinks: `[Hq]`, a logit for each query head that joins the denominator and `lse`.
         score_mod: `(scores, q_pos, kv_pos) -> scores`, on tiles `[..., Hq, l, s]`, with q_pos
@@ -58,78 +67,120 @@ def flash_attention(
         `out`, `[..., Hq, L, Ev]`, or `(out, lse)`. A row that sees no key gives `out = 0`,
         `lse = -inf` and zero gradients.
     """
-    query, key, value, groups = prepare(_OP, query, key, value, enable_gqa)
-    dropout_p = check_number(_OP, "dropout_p", dropout_p)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"{_OP}: dropout_p must be from 0 to 1, got {dropout_p}")
+    query, key, value = prepare(_OP, query, key, value, enable_gqa)
+    if scale is not None:
+        scale = check_number(_OP, "scale", scale)
     if softcap is not None and not (softcap := check_number(_OP, "softcap", softcap)) > 0:
         raise ValueError(f"{_OP}: softcap must be positive or None, got {softcap}")
-    if score_mod is not None and not callable(score_mod):
-        raise TypeError(f"{_OP}: score_mod must be callable, got {type(score_mod).__name__}")
     if sinks is not None:
-        _check_sinks(sinks, query)
-    q_offset = _check_integer("q_offset", q_offset)
-    mask, max_diagonal = _read_mask(attn_mask, query, key.size(-2))
+        check_sinks(_OP, sinks, query, query.shape[-3] if query.dim() > 2 else 1)
+    q_offset = check_integer(_OP, "q_offset", q_offset)
+    first, last = (None, None) if window is None else _read_window(window, q_offset, is_causal)
     if is_causal:
-        max_diagonal = q_offset if max_diagonal is None else min(q_offset, max_diagonal)
+        last = q_offset
+    if attn_mask is not None:
+        attn_mask, last = _read_mask(attn_mask, query, key.shape[-2], last)
 
-    plan = Plan(
-        scale=scale_or_default(_OP, scale, query),
-        tile=tile_shape(query, key.size(-2), groups, max_diagonal is not None, score_mod is None),
-        groups=groups,
-        min_diagonal=None if window is None else q_offset + 1 - _check_window(window, is_causal),
-        max_diagonal=max_diagonal,
-        q_offset=q_offset,
+    p = Problem(
+        query, key, value, attn_mask, sinks, scale=scale, min_diagonal=first, max_diagonal=last,
         softcap=softcap,
-        score_mod=score_mod,
-        dropout_p=dropout_p,
-        # Drawn on the host, so that the device is not made to wait.
-        dropout_seed=_draw_seed() if dropout_p and not is_traced() else None,
-    )
-    with without_autocast(query):
-        out, lse = attend_with_gradients(plan, query, key, value, mask)
-        if sinks is not None:
-            logits = sinks.to(lse.dtype)[:, None] if query.dim() > 2 else sinks.to(lse.dtype)
-            out, lse = merge_attention(
-                out, lse, out.new_zeros(()).expand_as(out), logits.expand_as(lse)
-            )
-    out = out.to(query.dtype)
-    return (out, lse) if return_lse else out
+    )  # fmt: skip
+    result = _attend(p, dropout_p, score_mod, q_offset)
+    return result if return_lse else result[0]
 
 
-def _draw_seed() -> int:
-    return int(torch.randint(1 << 62, (), device="cpu"))
+def _attend(
+    p: Problem, dropout_p: float, score_mod: ScoreMod | None, q_offset: int
+) -> tuple[Tensor, Tensor]:
+    """Takes tensors of any one rank."""
+    shape = p.query.shape
+    if len(shape) != 4:
+        if len(shape) > 4 and score_mod is None and shape[0] and not _batch_axes_merge(p):
+            entries = [_attend(_entry(p, i), dropout_p, None, q_offset) for i in range(shape[0])]
+            return torch.stack([out for out, _ in entries]), torch.stack([x for _, x in entries])
+        p = p.with_tensors(*[None if t is None else as_batch(t, shape) for t in p[:4]])
+    if type(dropout_p) is not float or dropout_p:
+        p = p._replace(**dropout_options(_OP, dropout_p, p.query))
+    if score_mod is None:
+        out, lse = fused_attention(p)
+    else:
+        out, lse = _attend_with_score_mod(p, score_mod, shape[:-2], q_offset)
+    if len(shape) != 4:
+        return out.view(*shape[:-1], out.shape[3]), lse.view(shape[:-1])
+    return out, lse
 
 
-def _check_integer(name: str, value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"{_OP}: {name} must be an int, got {type(value).__name__}")
-    return operator.index(value)
+def _batch_axes_merge(p: Problem) -> bool:
+    """False if one batch axis would need copies of keys, values or the mask."""
+    sizes = p.query.shape[:-3]
+    for tensor in p[1:4]:
+        if tensor is not None:
+            shared = [
+                tensor.shape[i] == 1 or tensor.stride(i) == 0 for i, n in enumerate(sizes) if n > 1
+            ]
+            if any(shared) and not all(shared):
+                return False
+    return True
 
 
-def _check_window(window: int, is_causal: bool) -> int:
-    if (window := _check_integer("window", window)) < 1:
-        raise ValueError(f"{_OP}: window must be at least 1, got {window}")
-    if not is_causal:
-        raise ValueError(f"{_OP}: window needs is_causal=True, got window={window} without it")
-    return window
+def _entry(p: Problem, index: int) -> Problem:
+    return p.with_tensors(*[t if t is None else t[index % t.shape[0]] for t in p[:4]])
 
 
-def _check_sinks(sinks: Tensor, query: Tensor) -> None:
-    check_beside(_OP, "sinks", sinks, query)
-    heads = query.size(-3) if query.dim() > 2 else 1
-    if sinks.shape != (heads,):
-        raise ValueError(
-            f"{_OP}: sinks must have shape [{heads}], a logit for each query head, "
-            f"got {list(sinks.shape)}"
+def _attend_with_score_mod(
+    p: Problem, score_mod: ScoreMod, leading: Sequence[int], q_offset: int
+) -> tuple[Tensor, Tensor]:
+    _check_score_mod(score_mod)
+    fix_sizes(p)
+
+    def modify(scores: Tensor, index: Index, run: Callable[..., Any]) -> Tensor:
+        # A copy, which score_mod may write to.
+        tile = scores.reshape(*leading, *scores.shape[2:]).clone()
+        q_pos, kv_pos = positions(index[2], scores) + q_offset, positions(index[3], scores)
+        modified = run(score_mod, tile, q_pos[:, None], kv_pos[None, :])
+        return checked_scores(_OP, modified, tile).reshape(scores.shape)
+
+    return attend_modified(_OP, p, list(cut(p, tile_shape(p, split_heads=False))), Mods(modify))
+
+
+def _check_score_mod(score_mod: Any) -> None:
+    if not callable(score_mod):
+        raise TypeError(f"{_OP}: score_mod must be callable, got {type(score_mod).__name__}")
+    if torch.compiler.is_dynamo_compiling():
+        return
+    try:
+        parameters = inspect.signature(score_mod).parameters.values()
+    except ValueError:  # A builtin.
+        return
+    if sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) == 5:
+        raise TypeError(
+            f"{_OP}: score_mod takes (scores, q_pos, kv_pos). For FlexAttention's "
+            "(score, batch, head, q_idx, kv_idx), call torch_ascend_ops.flex_attention"
         )
 
 
-def _read_mask(mask: Tensor | None, query: Tensor, kv_len: int) -> tuple[Tensor | None, int | None]:
-    """The mask with the scores' rank, or for a CausalBias the last diagonal that it shows."""
-    if mask is None:
-        return None, None
-    q_len = query.size(-2)
+def _read_window(window: Any, q_offset: int, is_causal: bool) -> tuple[int | None, int | None]:
+    """The first and the last visible diagonal."""
+    if not isinstance(window, (tuple, list)):
+        if (window := check_integer(_OP, "window", window)) < 1:
+            raise ValueError(f"{_OP}: window must be at least 1, got {window}")
+        if not is_causal:
+            raise ValueError(f"{_OP}: window needs is_causal=True, got window={window} without it")
+        return q_offset + 1 - window, None
+    sides = [None if side is None else check_integer(_OP, "window", side) for side in window]
+    if len(sides) != 2 or any(side is not None and side < 0 for side in sides):
+        raise ValueError(
+            f"{_OP}: window must be (left, right), each at least 0 or None, got {tuple(window)}"
+        )
+    left, right = sides
+    return None if left is None else q_offset - left, None if right is None else q_offset + right
+
+
+def _read_mask(
+    mask: Tensor, query: Tensor, kv_len: int, last: int | None
+) -> tuple[Tensor | None, int | None]:
+    """The mask with the scores' rank, and the last visible diagonal, which a CausalBias moves."""
+    q_len = query.shape[-2]
     if type(mask) is not Tensor:
         from torch.nn.attention.bias import CausalBias, CausalVariant  # Slow: it imports Dynamo.
 
@@ -139,13 +190,14 @@ def _read_mask(mask: Tensor | None, query: Tensor, kv_len: int) -> tuple[Tensor 
                     f"{_OP}: attn_mask must be a CausalBias for {q_len} queries and {kv_len} keys, "
                     f"got one for {mask.seq_len_q} and {mask.seq_len_kv}"
                 )
-            return None, kv_len - q_len if mask.variant == CausalVariant.LOWER_RIGHT else 0
+            diagonal = kv_len - q_len if mask.variant == CausalVariant.LOWER_RIGHT else 0
+            return None, diagonal if last is None else min(last, diagonal)
     check_beside(_OP, "attn_mask", mask, query, (torch.bool, *FLOATS))
     scores = (*query.shape[:-1], kv_len)
-    missing = len(scores) - mask.dim()  # torch 2.7 cannot trace a zip of unequal lengths.
-    if missing < 0 or any(n != 1 and n != scores[missing + i] for i, n in enumerate(mask.shape)):
+    if not broadcasts(mask.shape, scores):
         raise ValueError(
             f"{_OP}: attn_mask must broadcast to the scores' shape {list(scores)}, "
             f"got {list(mask.shape)}"
         )
-    return mask[(None,) * missing], None
+    missing = len(scores) - mask.dim()
+    return mask[(None,) * missing] if missing else mask, last

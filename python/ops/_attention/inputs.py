@@ -1,35 +1,22 @@
-"""Checks the tensors of an attention call and brings them into the form that the loops take."""
+"""What the public attention functions share: checks, autocast and broadcasting."""
+
+from __future__ import annotations
 
 import contextlib
 import math
 import numbers
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.checks import FLOATS, check_dtype
 from .._runtime.torch_private import has_tangent
+from .checks import check_beside, check_probability, dtype_error, shape_error
+from .dropout import draw_seeds
 
-
-def check_tensor(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{op}: {name} must be a Tensor, got {type(tensor).__name__}")
-    if tensor.is_nested or tensor.layout != torch.strided:
-        got = "a nested tensor" if tensor.is_nested else tensor.layout
-        raise TypeError(f"{op}: {name} must be dense, got {got}")
-    check_dtype(op, name, tensor, dtypes)
-
-
-def check_beside(
-    op: str, name: str, tensor: Tensor, query: Tensor, dtypes: Sequence[torch.dtype] = FLOATS
-) -> None:
-    check_tensor(op, name, tensor, dtypes)
-    if tensor.device != query.device:
-        raise ValueError(
-            f"{op}: {name} must be on query's device, {query.device}, got {tensor.device}"
-        )
+_FAR = 1 << 60  # Two such integers still add up within 64 bits.
 
 
 def check_number(op: str, name: str, value: float) -> float:
@@ -43,19 +30,51 @@ def check_number(op: str, name: str, value: float) -> float:
     return value
 
 
-def scale_or_default(op: str, scale: float | None, query: Tensor) -> float:
-    if scale is None:
-        return 1 / math.sqrt(max(query.size(-1), 1))
-    return check_number(op, "scale", scale)
+def check_integer(op: str, name: str, value: int) -> int:
+    if type(value) is int and (torch.compiler.is_dynamo_compiling() or -_FAR < value < _FAR):
+        return value
+    if isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
+    return max(-_FAR, min(operator.index(value), _FAR))
+
+
+def check_sinks(op: str, sinks: Tensor, query: Tensor, heads: int) -> None:
+    check_beside(op, "sinks", sinks, query)
+    if sinks.shape != (heads,):
+        raise ValueError(
+            f"{op}: sinks must have shape [{heads}], a logit for each query head, "
+            f"got {list(sinks.shape)}"
+        )
+
+
+def checked_scores(op: str, modified: Any, scores: Tensor) -> Tensor:
+    """What a score_mod made of `scores`, in their type."""
+    if not isinstance(modified, Tensor) or not modified.is_floating_point():
+        got = modified.dtype if isinstance(modified, Tensor) else type(modified).__name__
+        raise TypeError(f"{op}: score_mod must return a float tensor, got {got}")
+    if modified.shape != scores.shape:
+        raise ValueError(
+            f"{op}: score_mod must return the shape of its scores, "
+            f"{list(scores.shape)}, got {list(modified.shape)}"
+        )
+    return modified.to(scores.dtype)
+
+
+def dropout_options(op: str, dropout_p: float, query: Tensor) -> dict[str, Any]:
+    """The op's two arguments for dropout."""
+    dropout_p = check_number(op, "dropout_p", dropout_p)
+    check_probability(op, dropout_p)
+    return {"dropout_p": dropout_p, "dropout_seeds": draw_seeds(query)} if dropout_p else {}
 
 
 def prepare(
     op: str, query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
-) -> tuple[Tensor, Tensor, Tensor, int]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Applies autocast and broadcasts, as scaled_dot_product_attention does.
 
-    Returns query as [..., Hq, L, E], key as [N, S, E], value as [N, S, Ev], and how many
-    consecutive query heads share each of the N key heads.
+    Returns query as [..., Hq, L, E], key as [..., Hk, S, E] and value as [..., Hk, S, Ev].
     """
     least = 3 if enable_gqa else 2
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -63,36 +82,32 @@ def prepare(
         if tensor.dim() < least:
             form = "[..., heads, tokens, width]" if enable_gqa else "[..., tokens, width]"
             raise ValueError(f"{op}: {name} must be {form}, got shape {list(tensor.shape)}")
-        if torch.compiler.is_compiling():
-            # The loops are unrolled for one length anyway, and symbolic heads and widths make
-            # every view slow to trace. Reading a size as an index fixes it.
-            for size in tensor.shape[-3 if tensor.dim() > 3 else -2 :]:
-                operator.index(size)
-    if _autocast_enabled(query):
-        low = torch.get_autocast_dtype(query.device.type)
-        query, key, value = (
-            t if t.dtype == torch.float64 else t.to(low) for t in (query, key, value)
-        )
+    query, key, value = follow_autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
-        raise TypeError(
-            f"{op}: query, key and value must have one dtype, "
-            f"got {query.dtype}, {key.dtype} and {value.dtype}"
-        )
-    if key.size(-1) != query.size(-1):
-        raise _shape_error(op, "query and key must have one width", query, key, value)
-    if key.size(-2) != value.size(-2):
-        raise _shape_error(op, "key and value must have one length", query, key, value)
+        raise dtype_error(op, query, key, value)
+    if key.shape[-1] != query.shape[-1]:
+        raise shape_error(op, "query and key must have one width", query, key, value)
+    if key.shape[-2] != value.shape[-2]:
+        raise shape_error(op, "key and value must have one length", query, key, value)
+    if query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        return query, key, value
+    return _broadcast(op, query, key, value, enable_gqa)
 
-    groups = 1
-    if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
-        query, key, value, groups = _broadcast(op, query, key, value, enable_gqa)
-    heads = math.prod(key.shape[:-2])
-    return (
-        query,
-        key.reshape(heads, *key.shape[-2:]),
-        value.reshape(heads, *value.shape[-2:]),
-        groups,
-    )
+
+def as_batch(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """With four axes, for a tensor of the rank of `shape`, to whose batch axes it broadcasts."""
+    if len(shape) <= 4:
+        return tensor[(None,) * (4 - len(shape))]
+    if all(size == 1 for size in tensor.shape[:-3]):
+        return tensor.flatten(0, -4)
+    return tensor.expand(*shape[:-3], -1, -1, -1).flatten(0, -4)
+
+
+def follow_autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    if not _autocast_enabled(tensors[0]):
+        return tensors
+    low = torch.get_autocast_dtype(tensors[0].device.type)
+    return [t if t.dtype == torch.float64 else t.to(low) for t in tensors]
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -107,7 +122,7 @@ def _autocast_enabled(tensor: Tensor) -> bool:
 
 def _broadcast(
     op: str, query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
-) -> tuple[Tensor, Tensor, Tensor, int]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Gives all three one batch shape, and key and value the fewest heads that serve."""
     given = query, key, value
     rank = max(t.dim() for t in given)
@@ -116,15 +131,15 @@ def _broadcast(
         _common(sizes) for sizes in zip(*(t.shape[:-3] for t in (query, key, value)), strict=True)
     ]
     if -1 in batch:
-        raise _shape_error(op, "the batch axes must broadcast", *given)
+        raise shape_error(op, "the batch axes must broadcast", *given)
 
     q_heads, k_heads, v_heads = (t.size(-3) for t in (query, key, value))
     if not enable_gqa:
         q_heads = _common((q_heads, k_heads, v_heads))
         if q_heads == -1:
-            raise _shape_error(op, "without enable_gqa the heads must broadcast", *given)
+            raise shape_error(op, "without enable_gqa the heads must broadcast", *given)
     elif any(n != q_heads and (n == 0 or q_heads % n) for n in (k_heads, v_heads)):
-        raise _shape_error(op, "key's and value's heads must divide query's", *given)
+        raise shape_error(op, "key's and value's heads must divide query's", *given)
     kv_heads = k_heads if k_heads == v_heads else q_heads
 
     def spread(tensor: Tensor, heads: int) -> Tensor:
@@ -132,18 +147,10 @@ def _broadcast(
             tensor = tensor.repeat_interleave(heads // tensor.size(-3), -3)
         return tensor.expand(*batch, heads, -1, -1)
 
-    groups = q_heads // kv_heads if kv_heads else 1
-    return spread(query, q_heads), spread(key, kv_heads), spread(value, kv_heads), groups
+    return spread(query, q_heads), spread(key, kv_heads), spread(value, kv_heads)
 
 
 def _common(sizes: Sequence[int]) -> int:
     """The size to which `sizes` broadcast, or -1."""
     others = [size for size in sizes if size != 1] or [1]
     return others[0] if all(size == others[0] for size in others) else -1
-
-
-def _shape_error(op: str, rule: str, query: Tensor, key: Tensor, value: Tensor) -> ValueError:
-    return ValueError(
-        f"{op}: {rule}, got query {list(query.shape)}, key {list(key.shape)} "
-        f"and value {list(value.shape)}"
-    )

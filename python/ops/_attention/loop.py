@@ -59,8 +59,7 @@ def _attend_strip(p: Problem, mods: Mods, strip: Strip) -> tuple[Tensor, Tensor,
     for cols in strip.tiles:
         tile = Tile(p, mods, strip, cols)
         scores = tile.capped_scores(query, for_derivative=mods.tracked)
-        if mods.score is not None:
-            scores = mods.score(scores, tile.index)
+        scores = mods.modified(scores, tile.index)
         weights, row_sum, row_max, rescale = softmax_flashv2(
             tile.masked(scores), in_sum=row_sum, in_max=row_max
         )
@@ -84,10 +83,14 @@ def attend_backward(
     mask_grad: bool = False,
     alibi_grad: bool = False,
     linearized: Linearized | None = None,
-) -> Gradients:
-    """Recomputes the tiles. `linearized` stands in for `mods.score`."""
+) -> tuple[Gradients, Tensor]:
+    """Recomputes the tiles. `linearized` stands in for `mods.score`.
+
+    With it comes the log-sum-exp of the scores that it gave, by which a caller can tell if they
+    have changed since the forward.
+    """
     key_rows = (p.key.shape[0] if p.block_table is None else p.sequences), p.key.shape[1], p.slots
-    d_query, deltas = Total(p.query.shape), Total(lse.shape)
+    d_query, deltas, lse_again = Total(p.query.shape), Total(lse.shape), Total(lse.shape, -math.inf)
     d_key, d_value = (Total((*key_rows, t.shape[3])) for t in (p.key, p.value))
     d_mask = Total(p.mask.shape) if mask_grad and p.mask is not None else None
     d_slopes = Total(p.alibi_slopes.shape) if alibi_grad and p.alibi_slopes is not None else None
@@ -107,10 +110,13 @@ def attend_backward(
             if linearized is not None:
                 scores, pull_back = linearized(capped, tile.index)
             # No score is above lse, so this step gives exp(score - lse).
-            weights = kept = softmax_flashv2(
+            weights, tile_sum, tile_max, _ = softmax_flashv2(
                 tile.masked(scores), in_sum=torch.zeros_like(row_lse), in_max=row_lse
-            )[0]
-            d_weights = unstack(stack(d_out, key) @ value.mT, query)
+            )
+            if linearized is not None:
+                seen = lse_again.result(lse)[here]
+                seen.copy_(torch.logaddexp(seen, (tile_max + tile_sum.log()).squeeze(3)))
+            kept, d_weights = weights, unstack(stack(d_out, key) @ value.mT, query)
             if (factors := tile.dropout_factors()) is not None:
                 kept, d_weights = weights * factors, d_weights * factors
             d_value.add(strip.keys(p, cols), stack(kept, key).mT @ stack(d_out, key))
@@ -130,7 +136,12 @@ def attend_backward(
             d_key.add(strip.keys(p, cols), d_scores.mT @ stack(query, key))
     totals = d_query, d_key, d_value, deltas, d_mask, d_slopes
     results: list[Any] = [None if total is None else total.result(p.query) for total in totals]
-    return Gradients(*results)
+    return Gradients(*results), lse_again.result(lse)
+
+
+def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    weights = (sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf)).exp()
+    return -(weights * delta).sum((0, 2))
 
 
 class Total:

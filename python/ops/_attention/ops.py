@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._runtime import torch_private as private
-from .._runtime.backend import choose
+from .._runtime.backend import CPU_BACKENDS, choose
 from .._runtime.operator import (
     Call,
     FollowsBackend,
@@ -26,7 +26,7 @@ from . import native
 from .batching import vmap_rule
 from .checks import check_backward, check_problem, check_size
 from .flops import count_flops
-from .loop import Attended, attend, attend_backward
+from .loop import Attended, attend, attend_backward, sinks_gradient
 from .problem import ARGUMENTS, DIFFERENTIABLE, TENSORS, Gradients, Problem
 from .sequences import into_pages
 from .strips import cut, tile_shape
@@ -54,7 +54,7 @@ class _Forward(Operator):
     def native(self, backend: str, call: Call) -> Outputs:
         p = Problem(*call)
         if not native.serves(backend, p):
-            return self.reference(call)
+            return self.in_torch(call)
         return native.forward(backend, p)
 
 
@@ -78,7 +78,7 @@ class FusedAttention(ReportsBackend, _Forward):
                 *p, out, lse, backend, grad_out, grads[1], mask_grad, alibi_grad
             )
         )
-        grad_sinks = sinks_gradient(p, lse, result.delta) if sinks_grad else None
+        grad_sinks = sinks_gradient(tensors[4], lse, result.delta) if sinks_grad else None
         return *result[:3], result.mask, grad_sinks, result.alibi_slopes
 
     def jvp(self, ctx: Any, tangents: Call) -> Any:
@@ -119,17 +119,14 @@ class FusedAttentionBackward(FollowsBackend):
         )
 
     def reference(self, call: Call) -> Outputs:
-        return self._stored(call, _gradients_by_loop(_sharpened(call)))
+        with _as_the_forward(call):
+            return self._stored(call, _gradients_by_loop(_sharpened(call)))
 
     def native(self, backend: str, call: Call) -> Outputs:
         p = Problem(*call[:_COUNT])
-        with choose(backend), private.no_autocast():
-            if (
-                call.mask_grad
-                or call.alibi_grad
-                or not native.serves(backend, p, "attention_backward")
-            ):
-                return self.reference(call)
+        if call.mask_grad or call.alibi_grad or not native.serves(backend, p, "attention_backward"):
+            return self.in_torch(call)
+        with _as_the_forward(call):
             call = _sharpened(call)
         grads = native.backward(backend, p, call.out, call.lse, call.grad_out, call.grad_lse)
         if p.block_table is None:
@@ -156,7 +153,8 @@ class FusedAttentionBackward(FollowsBackend):
             results = _tracked_gradients(call._replace(**inputs))
             return [results[i] for i in used]
 
-        (results,) = torch.func.vjp(outputs, inputs)[1]([grads[i] for i in used])
+        with _as_the_forward(call):
+            (results,) = torch.func.vjp(outputs, inputs)[1]([grads[i] for i in used])
         return tuple(map(results.get, call._fields))
 
     def jvp(self, ctx: Any, tangents: Call) -> Any:
@@ -175,10 +173,16 @@ count_flops("fused_attention", per_key_column=1, per_value_column=1)
 count_flops("fused_attention_backward", per_key_column=3, per_value_column=2)
 
 
-def sinks_gradient(p: Problem, lse: Tensor, delta: Tensor) -> Tensor:
-    assert p.sinks is not None
-    weights = (p.sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf)).exp()
-    return -(weights * delta).sum((0, 2))
+def fused_attention(p: Problem) -> tuple[Tensor, Tensor]:
+    """out and lse."""
+    out, lse, _ = torch.ops.ascend.fused_attention.default(*p)
+    return out, lse
+
+
+def _as_the_forward(call: Call) -> AbstractContextManager[None]:
+    """Runs the loop's softmax steps on the backend that the forward reported."""
+    known = call.backend.is_cpu and private.has_values(call.backend)
+    return choose(CPU_BACKENDS[int(call.backend)] if known else "npu")
 
 
 def _by_loop(p: Problem, tracked: bool = False) -> Attended:
@@ -190,9 +194,8 @@ def _gradients_by_loop(call: Call, tracked: bool = False) -> Gradients:
     p = Problem(*call[:_COUNT])
     given = call.out, call.lse, call.grad_out, call.grad_lse, call.mask_grad, call.alibi_grad
     with private.no_autocast():
-        return _in_pages(
-            p, attend_backward(p, cut(p, tile_shape(p)), Mods(tracked=tracked), *given)
-        )
+        grads, _ = attend_backward(p, cut(p, tile_shape(p)), Mods(tracked=tracked), *given)
+    return _in_pages(p, grads)
 
 
 def _tracked_gradients(call: Call) -> Outputs:

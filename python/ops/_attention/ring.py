@@ -1,8 +1,7 @@
 """Attention over a sequence that is split across the ranks of a process group."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,12 +10,11 @@ from torch import Tensor
 from .._runtime import torch_private as private
 from .._runtime.backend import backend_for, choose
 from .._runtime.checks import FLOATS
-from .backward import attend_backward
-from .inputs import prepare, scale_or_default
-from .loops import Attended, attend
-from .merge import merge_attention
-from .plan import Plan
-from .tiling import tile_shape
+from .inputs import as_batch, check_number, prepare
+from .parts import merged, share_of_gradients
+from .problem import Problem
+from .strips import ALL
+from .tile import widen
 
 _OP = "ring_attention"
 
@@ -30,56 +28,80 @@ def ring_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    zigzag: bool = False,
 ) -> Tensor:
     """This rank's slice of attention over the whole sequence.
 
-    Rank r of `group` (by default, all ranks) holds the r-th of equal, contiguous slices of query,
-    key and value. Keys and values travel round the ring while the previous ones are attended to.
-    Every rank must make the call, and every rank must run its backward.
+    Rank r of `group` (by default, all N ranks) holds the r-th of equal, contiguous slices of query,
+    key and value. With `zigzag` it holds slices r and 2N - 1 - r of 2N, joined, which gives every
+    rank the same causal work. Keys and values travel round the ring while the previous ones are
+    attended to. Every rank must make the call, and every rank must run its backward.
     """
     if torch.compiler.is_dynamo_compiling():  # A graph cannot hold transfers in flight.
+        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return torch.compiler.disable(ring_attention)(
-            query, key, value, group=group, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+            query, key, value, group=group, zigzag=zigzag, **options
         )
-    query, key, value, groups = prepare(_OP, query, key, value, enable_gqa)
-    if is_causal and query.size(-2) != key.size(-2):
+    query, key, value = prepare(_OP, query, key, value, enable_gqa)
+    shape = query.shape
+    if is_causal and shape[-2] != key.size(-2):
         raise ValueError(
             f"{_OP}: is_causal needs slices of query and key of one length, "
-            f"got {query.size(-2)} and {key.size(-2)}"
+            f"got {shape[-2]} and {key.size(-2)}"
         )
     if private.transform_active():
         raise NotImplementedError(f"{_OP} does not support torch.func; use torch.autograd")
-    tile = tile_shape(query, key.size(-2), groups, is_causal, split=True)
-    plan = Plan(scale_or_default(_OP, scale, query), tile, groups)
-    ring = _Ring(group)
-    ring.check_agreement(query, key, value, is_causal)
-    return _RingAttention.apply(ring, plan, is_causal, query, key, value).to(query.dtype)
+    scale = None if scale is None else check_number(_OP, "scale", scale)
+    query, key, value = (as_batch(tensor, shape) for tensor in (query, key, value))
+    ring = _Ring(group, bool(is_causal), bool(zigzag))
+    ring.check_agreement(query, key, value)
+    if is_causal and zigzag and shape[-2] % 2:
+        raise ValueError(f"{_OP}: zigzag needs two equal slices, got {shape[-2]} tokens")
+    out = _RingAttention.apply(ring, scale, query, key, value)
+    return out.to(query.dtype).view(*shape[:-1], out.size(3))
+
+
+class _Step(NamedTuple):
+    """Which of our queries see which of a rank's keys."""
+
+    rows: slice = ALL
+    cols: slice = ALL
+    max_diagonal: int | None = None
+
+    def problem(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Problem:
+        tensors = [query[:, :, self.rows], key[:, :, self.cols], value[:, :, self.cols]]
+        if backend_for(query) not in ("npu", "sim"):  # Their kernels take 16 bits alone.
+            tensors = list(map(widen, tensors))
+        query, key, value = tensors
+        return Problem(query, key, value, scale=scale, max_diagonal=self.max_diagonal)
 
 
 class _Ring:
     """Uses only all_reduce and batch_isend_irecv, which gloo, NCCL and HCCL all have."""
 
-    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+    def __init__(self, group: "dist.ProcessGroup | None", is_causal: bool, zigzag: bool) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(f"{_OP}: call torch.distributed.init_process_group first")
         self.group, self.rank = group, dist.get_rank(group)
         if self.rank < 0:
             raise ValueError(f"{_OP}: group must include the caller, rank {dist.get_rank()}")
         ranks = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
-        self.size = len(ranks)
+        self.size, self.is_causal, self.zigzag = len(ranks), is_causal, zigzag
         self.previous, self.next = ranks[self.rank - 1], ranks[(self.rank + 1) % self.size]
 
-    def check_agreement(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> None:
+    def check_agreement(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         """Unequal transfers would hang or deliver garbage, so every rank raises instead."""
         if self.size == 1:
             return
         facts = {
-            "number of key heads in all batches": key.size(0),
-            "length of key": key.size(1),
-            "width of key": key.size(2),
-            "width of value": value.size(2),
+            "batch size": key.size(0),
+            "number of key heads": key.size(1),
+            "length of key": key.size(2),
+            "width of key": key.size(3),
+            "width of value": value.size(3),
             "dtype": FLOATS.index(key.dtype),
-            "is_causal": int(is_causal),
+            "is_causal": int(self.is_causal),
+            "zigzag": int(self.zigzag),
             "need for gradients": int(
                 torch.is_grad_enabled() and private.any_requires_grad(query, key, value)
             ),
@@ -93,7 +115,8 @@ class _Ring:
         if differing:
             raise ValueError(
                 f"{_OP}: the ranks must agree on {' and '.join(differing)}; rank {self.rank} has "
-                f"{key.dtype} keys {list(key.shape)}, values {list(value.shape)}, {is_causal=}"
+                f"{key.dtype} keys {list(key.shape)}, values {list(value.shape)}, "
+                f"is_causal={self.is_causal}, zigzag={self.zigzag}"
             )
 
     def shift(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
@@ -118,51 +141,51 @@ class _Ring:
         return wait
 
     def circulate(
-        self, plan: Plan, is_causal: bool, key: Tensor, value: Tensor
-    ) -> Iterator[tuple[Plan | None, Tensor, Tensor]]:
-        """Yields each rank's key and value, our own first, while the next pair is on its way.
-
-        With them comes the plan for them, or None if they lie wholly in the future.
-        """
-        for step in range(self.size):
-            arrival = self.shift((key, value)) if step + 1 < self.size else None
-            if is_causal and step == 0:
-                yield replace(plan, max_diagonal=0), key, value
-            else:
-                yield None if is_causal and step > self.rank else plan, key, value
+        self, key: Tensor, value: Tensor
+    ) -> Iterator[tuple[_Step | None, Tensor, Tensor]]:
+        """Yields each rank's key and value, our own first, while the next pair is on its way."""
+        for hops in range(self.size):
+            arrival = self.shift((key, value)) if hops + 1 < self.size else None
+            yield self._step((self.rank - hops) % self.size, key.size(2) // 2), key, value
             if arrival is not None:
                 key, value = arrival()
+
+    def _step(self, source: int, half: int) -> _Step | None:
+        """None if the keys of rank `source` lie wholly in the future."""
+        if not self.is_causal:
+            return _Step()
+        if source == self.rank:
+            return _Step(max_diagonal=0)
+        if not self.zigzag:
+            return _Step() if source < self.rank else None
+        return _Step(cols=slice(half)) if source < self.rank else _Step(rows=slice(half, None))
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        ring: _Ring,
-        plan: Plan,
-        is_causal: bool,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        ctx: Any, ring: _Ring, scale: float | None, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        total = None
+        out: Any = None
         with private.no_autocast():
-            for step_plan, k, v in ring.circulate(plan, is_causal, key, value):
-                if step_plan is not None:
-                    part = attend(step_plan, query, k, v, None)[:2]
-                    total = part if total is None else merge_attention(*total, *part)
-        assert total is not None
-        ctx.ring, ctx.plan, ctx.is_causal, ctx.backend = ring, plan, is_causal, backend_for(query)
-        ctx.save_for_backward(query, key, value, *total)
-        return total[0]
+            for step, k, v in ring.circulate(key, value):
+                if step is None:
+                    continue
+                part, here = step.problem(query, k, v, scale), (ALL, ALL, step.rows)
+                if out is None:
+                    out, lse = merged(None, part)
+                else:
+                    out[here], lse[here] = merged((out[here], lse[here]), part)
+        ctx.ring, ctx.scale, ctx.backend = ring, scale, backend_for(query)
+        ctx.save_for_backward(query, key, value, out, lse)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError(f"{_OP} has no second derivative, got create_graph=True")
         query, key, value, out, lse = ctx.saved_tensors
-        forward = Attended(out, lse, torch.ones_like(lse)[..., None], lse[..., None])
-        grad_lse, grad_query = torch.zeros_like(lse), out.new_zeros(query.shape)
+        grad_query = out.new_zeros(query.shape)
 
         # The gradients of each key and value follow them round the ring, a step behind, and
         # collect every rank's share on the way home.
@@ -170,13 +193,15 @@ class _RingAttention(torch.autograd.Function):
             return out.new_zeros(key.shape), out.new_zeros(value.shape)
 
         with choose(ctx.backend), private.no_autocast():
-            for plan, k, v in ctx.ring.circulate(ctx.plan, ctx.is_causal, key, value):
-                if plan is None:
+            for step, k, v in ctx.ring.circulate(key, value):
+                if step is None:
                     travelling = arrival()
                 else:
-                    grads = attend_backward(plan, query, k, v, None, forward, grad_out, grad_lse)
-                    grad_query += grads.query
-                    grad_key, grad_value = arrival()
-                    travelling = grad_key + grads.key, grad_value + grads.value
+                    given = [tensor[:, :, step.rows] for tensor in (out, lse, grad_out)]
+                    shares = share_of_gradients(step.problem(query, k, v, ctx.scale), *given)
+                    grad_query[:, :, step.rows] += shares[0]
+                    travelling = arrival()
+                    for total, share in zip(travelling, shares[1:], strict=True):
+                        total[:, :, step.cols] += share
                 arrival = ctx.ring.shift(travelling)
-        return None, None, None, grad_query, *arrival()
+        return None, None, grad_query, *arrival()

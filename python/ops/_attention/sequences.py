@@ -31,7 +31,7 @@ def read_spans(p: Problem) -> tuple[list[Span], list[Span]]:
         keys = list(pairwise(_values(p.key_bounds)))
     _checked(keys, slots, "keys")
     if p.block_table is not None:
-        _check_pages(_values(p.block_table), keys, p.key.shape[2], p.key.shape[0])
+        check_pages(_values(p.block_table), keys, p.key.shape[2], p.key.shape[0])
     return queries, keys
 
 
@@ -62,12 +62,12 @@ def _checked(spans: list[Span], size: int, what: str) -> list[Span]:
     return spans
 
 
-def _check_pages(table: list[list[int]], spans: list[Span], size: int, count: int) -> None:
+def check_pages(table: list[list[int]], spans: list[Span], size: int, count: int) -> None:
     for sequence, (row, (begin, end)) in enumerate(zip(table, spans, strict=True)):
         used = row[begin // size : (end - 1) // size + 1] if begin < end else []
         if used and not 0 <= min(used) <= max(used) < count:
             wild = next(page for page in used if not 0 <= page < count)
             raise ValueError(
-                f"{OP}: block_table must name pages from 0 to {count - 1}, "
+                f"{OP}: a block table or cache_batch_idx must hold numbers from 0 to {count - 1}, "
                 f"got {wild} for sequence {sequence}"
             )

@@ -39,17 +39,19 @@ class Strip(NamedTuple):
         return self.sequences if p.key_bounds is None else ALL, self.key_heads, cols
 
 
+def score_budget(p: Problem) -> int:
+    """A CPU's tile should stay in cache. On a card, each launch must pay for itself."""
+    return 1 << (20 if p.query.is_cpu else 25)
+
+
 def tile_shape(p: Problem, split_heads: bool = True) -> TileShape:
     heads = max((1 if p.ragged else p.sequences) * p.key.shape[1], 1)
     if torch.compiler.is_compiling():  # The loops are unrolled, so each tile costs compile time.
         return TileShape(heads, 1024, max(p.slots, 1))
-    if p.query.is_cpu:
-        # Scores should stay in cache between the matmuls. Tall tiles multiply faster, but waste
-        # more work along a diagonal.
+    budget, rows = score_budget(p), 1024
+    if p.query.is_cpu:  # Tall tiles multiply faster, but waste more work along a diagonal.
         banded = p.min_diagonal is not None or p.max_diagonal is not None
-        budget, rows = 1 << 20, max(64, (256 if banded else 1024) // p.groups)
-    else:
-        budget, rows = 1 << 25, 1024  # Each launch needs enough work to pay for itself.
+        rows = max(64, (256 if banded else 1024) // p.groups)
     rows, cols = max(min(rows, p.query.shape[2]), 1), max(min(p.slots, 512), 1)
     if split_heads:
         heads = min(heads, max(budget // (cols * _height(p, rows)), 1))
@@ -64,6 +66,11 @@ def _height(p: Problem, rows: int) -> int:
 
 def cut(p: Problem, shape: TileShape) -> Iterator[Strip]:
     key_heads = p.key.shape[1]
+    if torch.jit.is_tracing() and not p.ragged:  # A trace follows sizes, but not a loop over them.
+        sizes = p.sequences, key_heads, p.query.shape[2], p.slots
+        sequences, heads, rows, cols = [slice(0, size) for size in sizes]
+        yield Strip(sequences, heads, rows, [cols], p.slots - rows.stop if p.align_ends else 0)
+        return
     if p.ragged:
         runs = [
             (slice(n, n + 1), *spans) for n, spans in enumerate(zip(*read_spans(p), strict=True))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +22,23 @@ from .strips import Strip, broadcast_index, positions
 Index = tuple[slice, ...]
 
 
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
 class Mods(NamedTuple):
     """What the loop can do and the op cannot. An index is a tile's place among all scores."""
 
-    score: Callable[[Tensor, Index], Tensor] | None = None
+    score: Callable[[Tensor, Index, Callable[..., Any]], Tensor] | None = None
     visible: Callable[[Index], Tensor | None] | None = None
     tracked: bool = False  # Whether autograd or a compiler follows the loop itself.
+    # `score` gets this as its last argument, and calls the user's function through it.
+    run: Callable[..., Any] = _call
+
+    def modified(self, scores: Tensor, index: Index) -> Tensor:
+        if self.score is None or not scores.numel():
+            return scores
+        return self.score(scores, index, self.run)
 
 
 class Tile:
@@ -92,10 +103,12 @@ class Tile:
         """None if every score is."""
         p, rows, cols, origin = self.p, self.strip.rows, self.cols, self.strip.origin
         parts = [None if self.mods.visible is None else self.mods.visible(self.index)]
-        if p.min_diagonal is not None and cols.start - (rows.stop - 1) - origin < p.min_diagonal:
-            parts.append(self._diagonals() >= p.min_diagonal)
-        if p.max_diagonal is not None and cols.stop - 1 - rows.start - origin > p.max_diagonal:
-            parts.append(self._diagonals() <= p.max_diagonal)
+        low, high = p.min_diagonal, p.max_diagonal
+        always = torch.jit.is_tracing()  # A trace may be run at other lengths.
+        if low is not None and (always or cols.start - (rows.stop - 1) - origin < low):
+            parts.append(self._diagonals() >= low)
+        if high is not None and (always or cols.stop - 1 - rows.start - origin > high):
+            parts.append(self._diagonals() <= high)
         if p.mask is not None and p.mask.dtype == torch.bool:
             parts.append(p.mask[broadcast_index(p.mask.shape, self.index)])
         visible = None

@@ -107,6 +107,21 @@ def run_while_tracing(function: _F) -> _F:
     return function
 
 
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return has_values(tensor) and not _C._functorch.is_batchedtensor(tensor)
+
+
+@run_while_tracing
+def graph_may_break() -> bool:
+    """Under Dynamo, whether it was called without fullgraph=True."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().one_graph
+
+
 def register_named_tuple(cls: type) -> None:
     """Lets torch.export.save store a program that returns `cls`."""
     torch.utils._pytree._register_namedtuple(

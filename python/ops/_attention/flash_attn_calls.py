@@ -1,0 +1,220 @@
+"""From flash-attn's conventions to a call of the fused op."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import FLOATS
+from . import cache  # noqa: F401  It registers the op that appends.
+from .checks import check_beside, check_shape, check_tensor, dtype_error, shape_error
+from .inputs import check_integer, check_number, check_sinks, dropout_options
+from .ops import fused_attention
+from .problem import Problem
+from .rotary import rotate
+
+INDEX = (torch.int32,)
+DENSE, PACKED = ("batch", "tokens", "heads", "width"), ("tokens", "heads", "width")
+
+
+class Options(NamedTuple):
+    """The arguments that all seven functions share."""
+
+    op: str
+    dropout_p: float
+    softmax_scale: float | None
+    causal: bool
+    window_size: tuple[int, int]
+    softcap: float
+    alibi_slopes: Tensor | None
+    deterministic: bool
+    sinks: Tensor | None
+
+    def band(self) -> tuple[int | None, int | None]:
+        """The first and the last visible diagonal."""
+        if not isinstance(self.window_size, (tuple, list)) or len(self.window_size) != 2:
+            raise TypeError(f"{self.op}: window_size must be (left, right), got {self.window_size}")
+        left, right = [check_integer(self.op, "window_size", side) for side in self.window_size]
+        return None if left < 0 else -left, 0 if self.causal else None if right < 0 else right
+
+    def problem(self, q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Problem:
+        """Takes [batch, tokens, heads, width]."""
+        op, heads, slopes, scale = self.op, q.shape[2], self.alibi_slopes, self.softmax_scale
+        if slopes is not None:
+            check_beside(op, "alibi_slopes", slopes, q)
+            shape = (heads,) if slopes.dim() == 1 else (sequences, heads)
+            check_shape(op, "alibi_slopes", slopes, q, shape)
+            slopes = slopes[None] if slopes.dim() == 1 else slopes
+        if self.sinks is not None:
+            check_sinks(op, self.sinks, q, heads)
+        first, last = self.band()
+        softcap = check_number(op, "softcap", self.softcap)
+        return Problem(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            sinks=self.sinks,
+            alibi_slopes=slopes,
+            scale=None if scale is None else check_number(op, "softmax_scale", scale),
+            min_diagonal=first,
+            max_diagonal=last,
+            align_ends=True,
+            tokens_first=True,
+            softcap=softcap if softcap > 0 else None,
+            deterministic=bool(self.deterministic),
+            **dropout_options(op, self.dropout_p, q),
+        )
+
+
+def unpack(op: str, name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """The views of "qkv" or "kv", which have the given axes."""
+    check_tensor(op, name, packed, FLOATS)
+    if packed.dim() != len(axes) + 1 or packed.shape[-3] != len(name):
+        form = ", ".join((*axes[:-2], str(len(name)), *axes[-2:]))
+        raise ValueError(f"{op}: {name} must be [{form}], got shape {list(packed.shape)}")
+    return packed.unbind(-3)
+
+
+def check_qkv(op: str, q_axes: tuple[str, ...], k_axes: tuple[str, ...], **named: Tensor) -> None:
+    q, k, v = named.values()
+    for (name, tensor), axes in zip(named.items(), (q_axes, k_axes, k_axes), strict=True):
+        check_beside(op, name, tensor, q)
+        if tensor.dim() != len(axes):
+            raise ValueError(
+                f"{op}: {name} must be [{', '.join(axes)}], got shape {list(tensor.shape)}"
+            )
+    if not q.dtype == k.dtype == v.dtype:
+        raise dtype_error(op, q, k, v)
+    if q.shape[-1] != k.shape[-1]:
+        raise shape_error(op, "query and key must have one width", q, k, v)
+    if k.shape[:-1] != v.shape[:-1]:
+        raise shape_error(op, "key and value must differ in width alone", q, k, v)
+    if q.shape[-2] % k.shape[-2] if k.shape[-2] else q.shape[-2]:
+        raise shape_error(op, "key's heads must divide query's", q, k, v)
+
+
+def dense(options: Options, q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Any:
+    check_qkv(options.op, DENSE, DENSE, q=q, k=k, v=v)
+    if q.shape[0] != k.shape[0]:
+        raise shape_error(options.op, "query and key must have one batch size", q, k, v)
+    out, lse = fused_attention(options.problem(q, k, v, q.shape[0]))
+    return (out.transpose(1, 2), lse, None) if return_lse else out.transpose(1, 2)
+
+
+def varlen(
+    options: Options,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    block_table: Tensor | None,
+    return_lse: bool,
+) -> Any:
+    op = options.op
+    check_qkv(op, PACKED, PACKED if block_table is None else DENSE, q=q, k=k, v=v)
+    check_beside(op, "cu_seqlens_q", cu_seqlens_q, q, INDEX)
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] == 0:
+        got = list(cu_seqlens_q.shape)
+        raise ValueError(f"{op}: cu_seqlens_q must have shape [batch + 1], got {got}")
+    sequences = cu_seqlens_q.shape[0] - 1
+    check_shape(op, "cu_seqlens_k", cu_seqlens_k, q, (sequences + 1,), INDEX)
+    if block_table is None:
+        p = options.problem(q[None], k[None], v[None], sequences)._replace(key_bounds=cu_seqlens_k)
+    else:
+        _check_table(op, block_table, q, sequences)
+        p = options.problem(q[None], k, v, sequences)
+        p = p._replace(key_ends=cu_seqlens_k[1:] - cu_seqlens_k[:-1], block_table=block_table)
+    out, lse = fused_attention(p._replace(query_bounds=cu_seqlens_q))
+    out = out.squeeze(0).transpose(0, 1)
+    return (out, lse.squeeze(0), None) if return_lse else out
+
+
+def cached(
+    options: Options,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: int | Tensor | None,
+    batch_index: Tensor | None,
+    leftpad: Tensor | None,
+    table: Tensor | None,
+) -> Problem:
+    """Attention to the cache as it stands."""
+    op = options.op
+    check_qkv(op, DENSE, DENSE, q=q, k_cache=k_cache, v_cache=v_cache)
+    batch = q.shape[0]
+    if lengths is not None and not isinstance(lengths, Tensor):
+        length = check_integer(op, "cache_seqlens", lengths)
+        lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
+    named = ("cache_seqlens", lengths), ("cache_batch_idx", batch_index), ("cache_leftpad", leftpad)
+    for name, tensor in named:
+        if tensor is not None:
+            check_shape(op, name, tensor, q, (batch,), INDEX)
+    if table is not None:
+        _check_table(op, table, q, batch)
+        if batch_index is not None:
+            raise ValueError(f"{op}: give cache_batch_idx or block_table, not both")
+    elif batch_index is not None:
+        table = batch_index[:, None]  # Each batch entry of the cache is one page.
+    elif k_cache.shape[0] < batch:
+        raise shape_error(op, "the cache must have an entry for each query's", q, k_cache, v_cache)
+    elif k_cache.shape[0] > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    p = options.problem(q, k_cache, v_cache, batch)
+    return p._replace(key_begins=leftpad, key_ends=lengths, block_table=table)
+
+
+def appended(
+    op: str,
+    p: Problem,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Any,
+    v: Any,
+    cos: Any,
+    sin: Any,
+    interleaved: bool,
+) -> Problem:
+    """Writes k and v to the cache, and gives the problem that sees them."""
+    q, lengths, limit = p.query, p.key_ends, p.slots
+    if k is None or v is None or lengths is None:
+        raise ValueError(
+            f"{op}: k, v and cache_seqlens must be given together, and rotary_cos and rotary_sin "
+            "only with them"
+        )
+    check_beside(op, "k", k, q)
+    tokens = k.shape[1] if k.dim() > 1 else 1
+    for name, new, old in (("k", k, k_cache), ("v", v, v_cache)):
+        check_shape(op, name, new, q, (q.shape[0], tokens, *old.shape[2:]), (q.dtype,))
+    if cos is not None or sin is not None:
+        _check_rotary(op, cos, sin, q)
+        limit = torch.sym_min(limit, cos.shape[0])
+        first = lengths[:, None]
+        k = rotate(k, cos, sin, first + torch.arange(tokens, device=q.device), interleaved)
+        if p.min_diagonal is not None or p.max_diagonal is not None:
+            first = first + torch.arange(q.shape[2], device=q.device)
+        q = rotate(q.transpose(1, 2), cos, sin, first, interleaved).transpose(1, 2)
+    ends = torch.ops.ascend._append_to_cache_.default(
+        k_cache, v_cache, k, v, lengths, p.key_begins, p.block_table, limit
+    )
+    return p._replace(query=q, key_ends=ends)
+
+
+def _check_table(op: str, table: Tensor, q: Tensor, sequences: int) -> None:
+    check_beside(op, "block_table", table, q, INDEX)
+    if table.dim() != 2 or table.shape[0] != sequences:
+        got = list(table.shape)
+        raise ValueError(f"{op}: block_table must have shape [{sequences}, blocks], got {got}")
+
+
+def _check_rotary(op: str, cos: Tensor, sin: Tensor, q: Tensor) -> None:
+    check_beside(op, "rotary_cos", cos, q)
+    if cos.dim() != 2 or cos.shape[0] == 0 or 2 * cos.shape[1] > q.shape[3]:
+        raise ValueError(
+            f"{op}: rotary_cos must be [places, rotary_dim / 2], with rotary_dim at most the "
+            f"width, {q.shape[3]}, got shape {list(cos.shape)}"
+        )
+    check_shape(op, "rotary_sin", sin, q, tuple(cos.shape))

@@ -1,0 +1,23 @@
+"""Rotary position embedding, as flash_attn_with_kvcache applies it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .tile import widen
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, places: Tensor, interleaved: bool) -> Tensor:
+    """x is [batch, tokens, heads, width], and places [batch, tokens or 1] are rows of the tables.
+
+    Each column of the tables turns one pair of x's leading columns: two neighbours if
+    `interleaved`, and else one from each half.
+    """
+    places = places.clamp(0, cos.shape[0] - 1)  # A place past the end is refused by the append.
+    cos, sin = widen(cos[places][:, :, None]), widen(sin[places][:, :, None])
+    pairs, axis = cos.shape[3], -1 if interleaved else -2
+    turned = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs))
+    a, b = widen(turned).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2).to(x.dtype)
+    return turned if 2 * pairs == x.shape[3] else torch.cat([turned, x[..., 2 * pairs :]], -1)
