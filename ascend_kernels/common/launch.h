@@ -61,7 +61,7 @@ struct Launch {
   // What the operation itself needs, whatever the kernel does: the host model's roofline.
   int64_t min_gm_bytes = 0;
   double min_vector_cycles = 0;  // Summed over the cores, at the documented rates.
-  int64_t cube_macs = 0;
+  double min_cube_cycles = 0;    // Likewise.
 };
 
 inline int64_t LaunchStatus(const char* name) {

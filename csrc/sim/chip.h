@@ -13,9 +13,9 @@ constexpr int kDataCacheLineBytes = 64;
 constexpr int kL2LineBytes = 512;
 
 // In the order of enum Memory.
-constexpr int kMemories = 6;
-constexpr int64_t kCapacity[kMemories] = {192 << 10, (512 << 10) - 128, 64 << 10,
-                                          64 << 10,  128 << 10,         16 << 10};
+constexpr int kMemories = 8;
+constexpr int64_t kCapacity[kMemories] = {192 << 10, (512 << 10) - 128, 64 << 10, 64 << 10,
+                                          128 << 10, 16 << 10,          1 << 10,  2 << 10};
 constexpr int64_t kSelectScratchBytes = 8 << 10;  // At the top of UB.
 
 constexpr int kEventIds = 8;
@@ -25,13 +25,12 @@ constexpr int kMaxBuffers = 64;
 
 constexpr double Megahertz(int64_t cube_cores) { return cube_cores > 20 ? 1850 : 1800; }
 
-// Documented rates, in bytes or multiply-adds per cycle of one core.
+// Documented rates, in bytes per cycle of one core.
 constexpr double kHbmBytesPerCore = 32;
 constexpr double kL2ReadBytesPerCore = 110;
 constexpr double kL2WriteBytesPerCore = 86;
 constexpr double kL0aBytesPerCycle = 256;
 constexpr double kL0bBytesPerCycle = 128;
-constexpr double kInt8MacsPerCycle = 16 * 16 * 32;
 constexpr double kL2BytesPerMicrosecond = 5.2e6;  // Shared by all cores.
 
 // Fitted to the vendor's timings.
@@ -39,6 +38,7 @@ constexpr double kHbmBytesPerMicrosecond = 1.5e6;  // Sustained, of a peak of 1.
 constexpr double kInstructionCycles = 22;          // Start-up of a vector instruction or a copy.
 constexpr double kGlobalLatencyCycles = 190;
 constexpr double kScalarAccessCycles = 11;
+constexpr double kMmadCycles = 14;  // Its start-up.
 constexpr double kIssueCycles = 6;  // Scalar work behind each instruction of another pipe.
 
 constexpr int64_t CeilDiv(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }

@@ -156,7 +156,7 @@ std::vector<std::vector<Slot>> PlaceInTime(const Grid& grid, const std::vector<P
 double RooflineCycles(const Grid& grid) {
   return std::max({grid.min_gm_bytes * Megahertz(grid.cube_cores) / kHbmBytesPerMicrosecond,
                    grid.min_vector_cycles / grid.vector_cores,
-                   grid.cube_macs / kInt8MacsPerCycle / grid.cube_cores});
+                   grid.min_cube_cycles / grid.cube_cores});
 }
 
 }  // namespace ascend_ops::sim

@@ -28,6 +28,9 @@ constexpr uint32_t kL0OperandBytes = 64 * 1024;  // L0A and L0B each.
 constexpr uint32_t kL0ProductBytes = 128 * 1024;
 constexpr uint32_t kFractalRows = 16;  // Of one block each.
 constexpr uint32_t kFractalBytes = kFractalRows * kBlockBytes;
+// The multiply-adds of one cycle, for 8-bit and 16-bit operands.
+template <typename T>
+constexpr uint32_t kCubeMacs = kFractalRows * kFractalBytes / sizeof(T);
 
 // Bytes that one core moves in a cycle, for weighing one tiling against another.
 constexpr int64_t kL2ReadRate = 110;

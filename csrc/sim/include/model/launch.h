@@ -47,7 +47,7 @@ struct Grid {
   // The operation's own work, which sets the roofline.
   int64_t min_gm_bytes = 0;
   double min_vector_cycles = 0;
-  int64_t cube_macs = 0;
+  double min_cube_cycles = 0;
   // The chip, which is known once the launch runs.
   int64_t cube_cores = 0;
   int64_t vector_cores = 0;
@@ -101,7 +101,7 @@ void LaunchKernel(Site site, const Launch& launch, Marker (*kernel)(Parameters..
           launch.mixed,
           launch.min_gm_bytes,
           launch.min_vector_cycles,
-          launch.cube_macs},
+          launch.min_cube_cycles},
          Closure([=] { kernel(arguments...); }), launch.stream, false);
 }
 
