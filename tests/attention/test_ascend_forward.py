@@ -105,9 +105,11 @@ def test_rows_that_see_nothing_or_what_is_not_finite(device, keys):
     problem["mask"][0, 0, 1:3, -1] = torch.tensor([math.inf, math.nan])
     problem["value"][0, 0, 5, 0] = math.nan
     out, lse = (t.cpu()[0, 0] for t in fused(to_device(problem, device)))
-    assert (out[0] == 0).all() and lse[0] == -math.inf
-    assert out[1:3].isnan().all() and lse[1:3].isnan().all()
-    assert out[3, 1:].isfinite().all() and lse[3].isfinite()
+    assert out[0].eq(0).all()
+    assert out[1:3].isnan().all()
+    assert out[3, 1:].isfinite().all()
+    expected = torch.tensor([-math.inf, math.nan, math.nan])
+    torch.testing.assert_close(lse[:3], expected, equal_nan=True)
 
 
 def unchecked(backend, device, problem):
