@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/attention.h"
+#include "api/error.h"
 #include "common/copy.h"
 
 namespace ascend_ops::attention {
@@ -48,6 +49,16 @@ struct Problem {
   float scale, softcap;
   float scale_over_cap;  // 0 without a soft cap.
 };
+
+inline int64_t CheckProblem(const AttentionProblem& problem) {
+  if (problem.dtype != kFloat16 && problem.dtype != kBfloat16) {
+    return Fail("attention on Ascend takes float16 or bfloat16");
+  }
+  if (Greater(problem.width, problem.value_width) > kMaxAscendAttentionWidth) {
+    return Fail("attention on Ascend takes widths up to %d", kMaxAscendAttentionWidth);
+  }
+  return kDone;
+}
 
 inline Problem MakeProblem(const AttentionProblem& given) {
   Problem p{};

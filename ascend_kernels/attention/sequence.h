@@ -7,6 +7,13 @@
 
 namespace ascend_ops::attention {
 
+__aicore__ inline bool IsEmpty(const Range& range) { return range.begin >= range.end; }
+__aicore__ inline int64_t Length(const Range& range) { return range.end - range.begin; }
+
+__aicore__ inline Range Overlap(const Range& a, const Range& b) {
+  return {Greater(a.begin, b.begin), Lesser(a.end, b.end)};
+}
+
 enum class Standing : uint32_t {
   kGood,
   kBad,      // Its queries get NaN.
@@ -103,7 +110,7 @@ __aicore__ inline KeyRun LocateKeys(const Problem& p, const Sequence& sequence, 
 // The elements of the block table that hold `keys` of the sequence.
 __aicore__ inline Range TableEntries(const Problem& p, const Sequence& sequence,
                                      const Range& keys) {
-  if (!p.block_table || keys.begin >= keys.end) return {0, 0};
+  if (!p.block_table || IsEmpty(keys)) return {0, 0};
   const int64_t row = sequence.index * p.table_width;
   return {row + (sequence.first_slot + keys.begin) / p.key_tokens,
           row + DivideUp(sequence.first_slot + keys.end, p.key_tokens)};
@@ -122,8 +129,8 @@ __aicore__ inline bool PagesExist(const Problem& p, const Sequence& sequence, co
 
 // The part of [0, count) in [begin, end), or {0, 0}.
 __aicore__ inline Range Within(int64_t count, int64_t begin, int64_t end) {
-  const Range range{Greater<int64_t>(begin, 0), Lesser(end, count)};
-  return range.begin < range.end ? range : Range{0, 0};
+  const Range range = Overlap({0, count}, {begin, end});
+  return IsEmpty(range) ? Range{0, 0} : range;
 }
 
 // The keys that the band of diagonals shows to any of `queries`, which are not none.

@@ -233,6 +233,13 @@ def test_hidden_keys_are_not_read(backend):
     assert sum(launch.gm_read_bytes for launch in check(problem)) < 2 * 100 * (16 + 16) * 2
 
 
+@on_the_model
+def test_the_roofline_counts_visible_scores(backend):
+    (launch,) = check(make([300], [700], width=1, min_diagonal=-450, **CAUSAL))
+    visible = torch.ones(300, 700).tril(400).triu(400 - 450).sum()
+    assert launch.roofline_cycles == pytest.approx(2 * visible * 7 / 64 / 48, abs=1)
+
+
 def long_prefill():
     check(BRANCHES["more steps than slots"]())
 

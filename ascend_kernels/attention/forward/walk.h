@@ -13,13 +13,6 @@
 
 namespace ascend_ops::attention::forward {
 
-__aicore__ inline bool IsEmpty(const Range& range) { return range.begin >= range.end; }
-__aicore__ inline int64_t Length(const Range& range) { return range.end - range.begin; }
-
-__aicore__ inline Range Overlap(const Range& a, const Range& b) {
-  return {Greater(a.begin, b.begin), Lesser(a.end, b.end)};
-}
-
 __aicore__ inline Range Hull(const Range& a, const Range& b) {
   if (IsEmpty(a) || IsEmpty(b)) return IsEmpty(a) ? b : a;
   return {Lesser(a.begin, b.begin), Greater(a.end, b.end)};
