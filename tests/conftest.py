@@ -11,6 +11,7 @@ Tests marked `kernels` also run on each narrower instruction set. `--build aarch
 
 import contextlib
 import functools
+import os
 import platform
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from torch_ascend_ops._runtime import libraries
 from torch_ascend_ops._runtime import npu as npu_module
 
 from .support.foreign import client as foreign
+
+os.environ.setdefault("TORCH_ASCEND_OPS_CACHE", str(build.ROOT / "build/tests/jit"))
 
 hypothesis.settings.register_profile(
     "seeded",

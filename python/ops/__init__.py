@@ -1,6 +1,6 @@
 """PyTorch operators for Atlas NPUs and CPUs. Importing the package registers torch.ops.ascend.*."""
 
-from . import flash_attn, sim
+from . import _early, flash_attn, jit, sim  # noqa: F401  (_early must come first)
 from ._attention.flash import flash_attention
 from ._attention.flex import flex_attention
 from ._attention.merge import finalize_attention, merge_attention
@@ -19,6 +19,7 @@ from ._softmax import (
     softmax_flashv2_,
     softmax_flashv2_tile_max,
 )
+from ._sparse.convert import register_transformers_quantization, sparse4to2_convert
 from ._sparse.functions import (
     sparse4to2_pack,
     sparse4to2_prune,
@@ -38,6 +39,7 @@ __all__ = [
     "flash_attn",
     "flex_attention",
     "get_include",
+    "jit",
     "merge_attention",
     "pows",
     "reduce_max",
@@ -45,11 +47,13 @@ __all__ = [
     "reduce_min",
     "reduce_sum",
     "register_transformers_attention",
+    "register_transformers_quantization",
     "ring_attention",
     "sim",
     "softmax_flashv2",
     "softmax_flashv2_",
     "softmax_flashv2_tile_max",
+    "sparse4to2_convert",
     "sparse4to2_pack",
     "sparse4to2_prune",
     "sparse4to2_quant_matmul",

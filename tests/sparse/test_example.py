@@ -1,22 +1,42 @@
-"""examples/sparse_gpt2.py, whose figures docs/sparse.md quotes."""
+"""The calibrated pruning of examples/sparse_model.py."""
 
-import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
-ROOT = Path(__file__).parents[2]
+import torch_ascend_ops as ops
+
+transformers = pytest.importorskip("transformers")
+example = runpy.run_path(str(Path(__file__).parents[2] / "examples/sparse_model.py"))
+
+
+def test_calibration_halves_the_error_on_other_inputs():
+    mixing = torch.randn(200, 200) * torch.logspace(0, -2, 200)[:, None]
+    seen, unseen = torch.randn(2, 2000, 200) @ mixing
+    weight = torch.randn(30, 200)
+    pruned = example["prune_layer"](weight, seen.T @ seen)
+    assert ((pruned != 0).view(30, 50, 4).sum(-1) <= 2).all()
+    calibrated, plain = (
+        (unseen @ (w - weight).T).norm() for w in (pruned, ops.sparse4to2_prune(weight))
+    )
+    assert calibrated < plain / 2
 
 
 @pytest.mark.download
-def test_the_docs_give_the_examples_sizes_and_perplexities():
-    pytest.importorskip("transformers")
-    command = [sys.executable, ROOT / "examples/sparse_gpt2.py"]
-    output = subprocess.check_output(command, text=True, timeout=300)
-    docs = (ROOT / "docs/sparse.md").read_text()
-    for name in "dense float32", "pruned float32", "2:4 sparse int8":
-        size, _, _, perplexity = map(float, re.search(f"^{name}(.*)", output, re.M)[1].split())
-        quoted = re.search(rf"^\| {name} \| (\S+) \| (\S+) \|", docs, re.M).groups()
-        assert [size, perplexity] == pytest.approx(list(map(float, quoted)), rel=0.02)
+def test_the_whole_example_on_a_small_model(tmp_path, monkeypatch, capsys):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr("sys.argv", ["example", "--model", str(tmp_path), "--rows", "1"])
+    example["main"]()
+    pruned, loaded = (float(row.split()[-1]) for row in capsys.readouterr().out.splitlines()[-2:])
+    assert loaded == pytest.approx(pruned, rel=0.01)

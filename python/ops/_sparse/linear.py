@@ -15,7 +15,12 @@ from .functions import sparse4to2_prune, sparse4to2_quant_matmul
 from .ops import OUT_DTYPES
 
 _NAME = "Sparse4to2Linear"
-_FIXED_DTYPE = ("packed", "index", "weight_scale", "weight_shape")
+_FIXED_DTYPE = {
+    "packed": torch.int8,
+    "index": torch.uint8,
+    "weight_scale": torch.float32,
+    "weight_shape": torch.int64,
+}
 
 
 class Sparse4to2Linear(nn.Module):
@@ -130,18 +135,21 @@ class Sparse4to2Linear(nn.Module):
         self, state_dict: Mapping[str, Any], prefix: str, *rest: Any, **options: Any
     ) -> None:
         """Refuses a weight of other sizes or types before any of it is copied."""
-        shape = state_dict.get(f"{prefix}weight_shape")
-        expected = [self.out_features, self.in_features]
-        if shape is not None and not shape.is_meta and shape.tolist() != expected:
-            raise RuntimeError(
-                f"{_NAME}: {prefix}weight_shape must be this layer's {expected}, "
-                f"got {shape.tolist()}"
-            )
-        for name in _FIXED_DTYPE:
-            if (saved := state_dict.get(prefix + name)) is not None:
-                check_dtype(_NAME, prefix + name, saved, (getattr(self, name).dtype,))
+        check_state(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
         self.packed, self.index = self.packed.contiguous(), self.index.contiguous()  # If assigned.
+
+
+def check_state(layer: Sparse4to2Linear, state: Mapping[str, Any], prefix: str) -> None:
+    shape = state.get(f"{prefix}weight_shape")
+    expected = [layer.out_features, layer.in_features]
+    if shape is not None and not shape.is_meta and shape.tolist() != expected:
+        raise RuntimeError(
+            f"{_NAME}: {prefix}weight_shape must be this layer's {expected}, got {shape.tolist()}"
+        )
+    for name, dtype in _FIXED_DTYPE.items():
+        if (saved := state.get(prefix + name)) is not None:
+            check_dtype(_NAME, prefix + name, saved, (dtype,))
 
 
 def _run_weight_hooks(linear: nn.Linear) -> None:
