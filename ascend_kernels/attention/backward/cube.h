@@ -125,8 +125,11 @@ class CubeKernel {
   }
 
   __aicore__ inline void LoadSquare(const Block& block, DeviceAddress square) {
-    LoadMatrix(squares_.BeginFill(block.rows), ArrayAt<T>(square), block.rows, block.keys,
-               2 * block.pitch);
+    const L1Matrix<T> to = squares_.BeginFill(block.rows);
+    const uint32_t upper = UpperHalf(block.rows);
+    LoadMatrix(to, ArrayAt<T>(square), upper, block.keys, block.pitch);
+    LoadMatrix(to.From(upper), ArrayAt<T>(square)[2 * upper * block.pitch], block.rows - upper,
+               block.keys, block.pitch);
     squares_.EndFill();
   }
 

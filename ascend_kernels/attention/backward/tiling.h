@@ -50,8 +50,10 @@ __aicore__ inline GlobalTensor<float> SumsOf(const Gradient& gradient, int64_t b
 //   scores         q . k, and then p
 //   grad_weights   grad_out . v, and then grad_score
 //   keys           the block's keys with zeros for NaN and infinity, if it may hide any
-// The vector cores write each 16-bit row over the start of the float row that it comes from.
+// A vector core takes half of the rows, and packs its 16-bit results at the start of that half.
 constexpr uint32_t kSlots = 2;
+
+__aicore__ inline uint32_t UpperHalf(uint32_t rows) { return DivideUp(rows, 2); }
 
 struct Slot {
   DeviceAddress scores, grad_weights, keys;

@@ -11,20 +11,21 @@
 namespace ascend_ops::attention::backward {
 
 constexpr uint32_t kStepFloats = 4096;  // Of each square.
-constexpr uint32_t kStepRows = kStepFloats / kRepeatFloats;
+constexpr uint32_t kCoreRows = kLongestSide / 2;
 
 // Offsets in floats. Each square starts half a cycle of the bank groups after the one before it.
 struct StepLayout {
   static constexpr uint32_t kSquare = kStepFloats + kBankCycleFloats / 2;
-  // The input.
+  // The input. A block's first step brings lse and delta for all of the core's rows.
   static constexpr uint32_t kGradWeights = kSquare;
   static constexpr uint32_t kLse = 2 * kSquare;
-  static constexpr uint32_t kDelta = kLse + kStepRows;
-  static constexpr uint32_t kIn = kDelta + kStepRows;
-  // The scratch.
+  static constexpr uint32_t kDelta = kLse + kCoreRows;
+  static constexpr uint32_t kIn = kDelta + kCoreRows;
+  // The scratch, where they stay with a block for each row.
   static constexpr uint32_t kSlopes = 0;
-  static constexpr uint32_t kRowBlocks = kSquare;
-  static constexpr uint32_t kChoice = kRowBlocks + kStepRows * kBlockFloats;
+  static constexpr uint32_t kLseBlocks = kSquare;
+  static constexpr uint32_t kDeltaBlocks = kLseBlocks + kCoreRows * kBlockFloats;
+  static constexpr uint32_t kChoice = kDeltaBlocks + kCoreRows * kBlockFloats;
   static constexpr uint32_t kScratch = kChoice + kStepFloats / 32;
 };
 
@@ -42,8 +43,9 @@ class HalfOfRows {
   };
 
   __aicore__ inline HalfOfRows(uint32_t rows, uint32_t step_rows)
-      : row_(AscendC::GetSubBlockIdx() * DivideUp(rows, 2)),
-        end_(Lesser(row_ + DivideUp(rows, 2), rows)),
+      : begin_(AscendC::GetSubBlockIdx() * UpperHalf(rows)),
+        end_(Lesser(begin_ + UpperHalf(rows), rows)),
+        row_(begin_),
         step_rows_(step_rows) {}
 
   __aicore__ inline bool Next(Step& step) {
@@ -52,8 +54,11 @@ class HalfOfRows {
     return step.rows > 0;
   }
 
+ protected:
+  const uint32_t begin_, end_;
+
  private:
-  uint32_t row_, end_, step_rows_;
+  uint32_t row_, step_rows_;
 };
 
 // A kernel for RunPipeline: copies a block's keys into its slot, with zeros for NaN and infinity. A
@@ -124,31 +129,28 @@ class Weights : public HalfOfRows {
 
   __aicore__ inline void CopyIn(const Step& step, const Buffer& buffer) const {
     const LocalTensor<float> in = At<float>(buffer);
-    const uint32_t first = step.row * block_.pitch, count = step.rows * block_.pitch;
-    Load(in, ArrayAt<float>(slot_.scores)[first], Run(count));
-    Load(in[StepLayout::kGradWeights], ArrayAt<float>(slot_.grad_weights)[first], Run(count));
-    const int64_t row = StatisticIndex(p_, block_.sequence, block_.head, block_.query + step.row);
-    Load(in[StepLayout::kLse], ArrayAt<float>(t_.lse)[row], Run(step.rows));
-    Load(in[StepLayout::kDelta], ArrayAt<float>(t_.delta)[row], Run(step.rows));
+    Load(in, ArrayAt<float>(slot_.scores)[step.row * block_.pitch],
+         {2, step.rows * block_.pitch, t_.slot_square_floats, StepLayout::kGradWeights});
+    if (step.row != begin_) return;
+    const int64_t row = StatisticIndex(p_, block_.sequence, block_.head, block_.query + begin_);
+    Load(in[StepLayout::kLse], ArrayAt<float>(t_.lse)[row], Run(end_ - begin_));
+    Load(in[StepLayout::kDelta], ArrayAt<float>(t_.delta)[row], Run(end_ - begin_));
   }
 
   __aicore__ inline void Compute(const Step& step, const Buffer& input, const Buffer& out,
                                  const Buffer& buffer) const {
     const LocalTensor<float> in = At<float>(input), scratch = At<float>(buffer);
     const LocalTensor<float> x = in, grad = in[StepLayout::kGradWeights];
-    const LocalTensor<float> lse = in[StepLayout::kLse];
     const uint32_t count = step.rows * block_.pitch;
+    if (step.row == begin_) SpreadStatistics(in, scratch);
 
-    SubtractFromRows(grad, in[StepLayout::kDelta], step.rows, scratch);
+    SubtractFromRows(grad, scratch[StepLayout::kDeltaBlocks], step);
     scores_.Scale(x, count);
     if (p_.softcap > 0) ApplyCapSlope(grad, x, scratch[StepLayout::kSlopes], count);
     scores_.Bias(
         x, block_.sequence,
         {block_.head, block_.query + step.row, block_.key, step.rows, block_.keys, block_.pitch});
-    // Where lse is -inf so is every score, and any finite lse makes p zero.
-    AscendC::Maxs(lse, lse, kLowestFloat, step.rows);
-    VectorBarrier();
-    SubtractFromRows(x, lse, step.rows, scratch);
+    SubtractFromRows(x, scratch[StepLayout::kLseBlocks], step);
     AscendC::Exp(x, x, count);
     VectorBarrier();
     AscendC::Mul(grad, grad, x, count);
@@ -161,19 +163,31 @@ class Weights : public HalfOfRows {
   }
 
   __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
-    const Rectangle rows{step.rows, block_.pitch, 2 * block_.pitch, block_.pitch};
-    const int64_t first = step.row * rows.gm_pitch;
-    if (block_.to_keys) Store(ArrayAt<T>(slot_.scores)[first], At<T>(out), rows);
-    Store(ArrayAt<T>(slot_.grad_weights)[first], At<T>(out)[kStepFloats], rows);
+    const uint32_t first = (begin_ + step.row) * block_.pitch, count = step.rows * block_.pitch;
+    if (block_.to_keys) {
+      Store(ArrayAt<T>(slot_.scores)[first], At<T>(out),
+            {2, count, 2 * t_.slot_square_floats, kStepFloats});
+    } else {
+      Store(ArrayAt<T>(slot_.grad_weights)[first], At<T>(out)[kStepFloats], Run(count));
+    }
   }
 
  private:
-  __aicore__ inline void SubtractFromRows(const LocalTensor<float>& x,
-                                          const LocalTensor<float>& values, uint32_t rows,
+  __aicore__ inline void SpreadStatistics(const LocalTensor<float>& in,
                                           const LocalTensor<float>& scratch) const {
-    const Lines<> lines{x, block_.pitch}, blocks{scratch[StepLayout::kRowBlocks], kBlockFloats, 0};
-    SpreadOverBlocks(blocks.data, values, rows);
-    Apply<Binary::kSub>(lines, lines, blocks, rows, block_.pitch);
+    const LocalTensor<float> lse = in[StepLayout::kLse];
+    // Where lse is -inf so is every score, and any finite lse makes p zero.
+    AscendC::Maxs(lse, lse, kLowestFloat, end_ - begin_);
+    SpreadOverBlocks(scratch[StepLayout::kDeltaBlocks], in[StepLayout::kDelta], end_ - begin_);
+    SpreadOverBlocks(scratch[StepLayout::kLseBlocks], lse, end_ - begin_);
+  }
+
+  __aicore__ inline void SubtractFromRows(const LocalTensor<float>& x,
+                                          const LocalTensor<float>& blocks,
+                                          const Step& step) const {
+    const Lines<> lines{x, block_.pitch};
+    const Lines<> values{blocks[(step.row - begin_) * kBlockFloats], kBlockFloats, 0};
+    Apply<Binary::kSub>(lines, lines, values, step.rows, block_.pitch);
   }
 
   // grad *= 1 - (capped / softcap)^2
