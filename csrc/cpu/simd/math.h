@@ -42,13 +42,12 @@ ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
   const Floats p = MulAdd(power * r, Polynomial(r, 1.00001466f, 0.50000006f), power);
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, Splat(kExpUnderflow), _CMP_NLT_UQ), p, n);
 }
+ASCEND_OPS_INLINE Floats QuickExp(Floats x) { return ExpNonPositive(x); }
 #else
-ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
-  // 2^n may be subnormal. We build 2^(n + 64) from its bits, and scale the polynomial by 2^-64.
-  constexpr float kBias = 127 + 64, kUnit = 0x1p-64f;
-  const Ints vanishes = x < kExpUnderflow;
-  x = (Floats)((Ints)x & ~vanishes);
-  // x = n ln 2 + r, where n is an integer.
+// With x = n ln 2 + r, builds 2^(n + kShift) from its bits and scales e^r's polynomial to match.
+template <int kShift>
+ASCEND_OPS_INLINE Floats ExpInRange(Floats x) {
+  constexpr float kBias = 127 + kShift, kUnit = 1.0f / (1ull << kShift);
   const Floats rounded = MulAdd(x, Splat(kLog2OfE), Splat(kRounder + kBias));
   const Floats n = rounded - (kRounder + kBias);
 #if defined(ASCEND_OPS_AVX2) || defined(ASCEND_OPS_NEON)
@@ -58,15 +57,24 @@ ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
 #endif
   const Floats p = Polynomial(r, kUnit, 0.999999702f * kUnit, 0.499991477f * kUnit,
                               0.166676372f * kUnit, 0.0418981127f * kUnit, 0.0082902899f * kUnit);
-  return (Floats)((Ints)(p * (Floats)((Uints)rounded << 23)) & ~vanishes);
+  return p * (Floats)((Uints)rounded << 23);
 }
+
+ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
+  const Ints vanishes = x < kExpUnderflow;
+  x = (Floats)((Ints)x & ~vanishes);
+  return (Floats)((Ints)ExpInRange<63>(x) & ~vanishes);  // 2^n itself may be subnormal.
+}
+
+// The same, but a result below 2^-126 may be 0. At -88 the bits of 2^n are those of 0.
+ASCEND_OPS_INLINE Floats QuickExp(Floats x) { return ExpInRange<0>(QuickMax(Splat(-88.0f), x)); }
 #endif
 
 ASCEND_OPS_INLINE Floats Abs(Floats x) { return (Floats)((Uints)x & 0x7fffffff); }
 
 // To about 3 ulp: a Pade approximant near 0, where the form with e^-2x would cancel.
 ASCEND_OPS_INLINE Floats Tanh(Floats x) {
-  const Floats a = Abs(x), square = a * a, e = ExpNonPositive(-2 * a);
+  const Floats a = Abs(x), square = a * a, e = QuickExp(-2 * a);
   const Ints small = a < 0.75f;
   const Floats above = small ? a * Polynomial(square, 1.0f, 1.0f / 9, 1.0f / 945) : 1 - e;
   const Floats below = small ? Polynomial(square, 1.0f, 4.0f / 9, 1.0f / 63) : 1 + e;

@@ -40,6 +40,11 @@ class KeySums {
     ForEachRow(device, [&](Place at) { memset(Row(at), 0, columns_ * sizeof(float)); });
   }
 
+  void Request(Place first, int64_t keys, Prefetcher& prefetcher) const {
+    prefetcher.Request(Row(first), sums_.token_stride * sizeof(float), keys,
+                       columns_ * sizeof(float));
+  }
+
   void Add(Place first, Matrix terms, int64_t keys) const {
     for (int64_t j = 0; j < keys; ++j) {
       float* sums = Row({first.entry, first.head, first.token + j});
@@ -52,8 +57,9 @@ class KeySums {
   void Finish(const AscendOpsDevice& device) const {
     const int64_t dtype = problem_.dtype;
     if (dtype == kFloat32) return;
-    ForEachRow(device,
-               [&](Place at) { Narrow(dtype, Row(at), Address(gradient_, dtype, at), columns_); });
+    ForEachRow(device, [&](Place at) {
+      Narrow(dtype, Row(at), Address(gradient_, dtype, at), columns_, [](Floats x) { return x; });
+    });
   }
 
  private:
@@ -127,7 +133,7 @@ class Differentiator {
         const Range rows = item.rows.Piece(panel, kPanelRows);
         const Sight sight = rules_.Look(rows, tile);
         if (sight.keys.empty()) continue;
-        if (!std::exchange(is_read, true)) StartTile(item, tile);
+        if (!std::exchange(is_read, true)) StartTile(item, tile, seen);
         Differentiate(panel, rows, sight, sight.keys.begin - tile.begin);
       }
       if (!whole_tile.Within(item.keys_before).empty()) {
@@ -158,8 +164,8 @@ class Differentiator {
       lse_[first + i] = kInfinity;
       delta_[first + i] = 0;
     }
-    for (int64_t i = 0; i < rows.size(); ++i) {
-      const int64_t at = StatisticIndex(p_, item.sequence.Query(item.key_head, rows.begin + i));
+    item.sequence.ForEachQuery(item.key_head, rows, [&](int64_t i, Place query) {
+      const int64_t at = StatisticIndex(p_, query);
       if (args_.lse[at] == -kInfinity) {
         Clear(queries.From(i), 1, p_.width);
         Clear(grad_out.From(i), 1, p_.value_width);
@@ -172,14 +178,18 @@ class Differentiator {
         delta_[first + i] = SumLanes(dot) - (args_.grad_lse ? args_.grad_lse[at] : 0);
       }
       args_.delta[at] = delta_[first + i];
-    }
+    });
     Transpose(queries, query_panels_[panel], rows.size(), p_.width);
     Transpose(grad_out, grad_out_panels_[panel], rows.size(), p_.value_width);
     Clear(grad_query_panels_[panel], RoundUp(p_.width, kLanes), rows.size());
   }
 
-  void StartTile(const BackwardItem& item, Range tile) const {
+  void StartTile(const BackwardItem& item, Range tile, Range seen) {
     tile_.Read(item.sequence, item.key_head, tile);
+    const Place first = item.sequence.Slot(item.key_head, tile.begin);
+    item.key_sums.Request(first, tile.size(), prefetcher_);
+    item.value_sums.Request(first, tile.size(), prefetcher_);
+    RequestNextTile(item.sequence, item.key_head, seen, tile, prefetcher_);
     Clear(tile_grads_.keys, tile.size(), p_.width);
     Clear(tile_grads_.values, tile.size(), p_.value_width);
     // A hidden key is multiplied by 0, which must give 0. One that is seen has spoilt its score.
@@ -193,12 +203,12 @@ class Differentiator {
   }
 
   // The sight's keys start at row `first` of the tile.
-  void Differentiate(int64_t panel, Range rows, const Sight& sight, int64_t first) const {
+  void Differentiate(int64_t panel, Range rows, const Sight& sight, int64_t first) {
     const int64_t keys = sight.keys.size(), count = rows.size(), row = panel * kPanelRows;
     Multiply(AsItIs(tile_.keys.From(first)), query_panels_[panel], weights_,
-             {keys, count, p_.width});
+             {keys, count, p_.width}, prefetcher_);
     Multiply(AsItIs(tile_.values.From(first)), grad_out_panels_[panel], grad_scores_,
-             {keys, count, p_.value_width});
+             {keys, count, p_.value_width}, prefetcher_);
     if (p_.softcap > 0) ThroughCap(keys, count, delta_ + row);
     rules_.ApplyToPanel(weights_, rows, sight);
     for (int64_t i = 0; i < count; i += kLanes) {
@@ -206,11 +216,11 @@ class Differentiator {
                      p_.softcap > 0 ? Floats{} : VectorAt(delta_ + row + i));
     }
     MultiplyAdd(AsItIs(weights_), grad_out_.From(row), tile_grads_.values.From(first),
-                {keys, p_.value_width, count});
+                {keys, p_.value_width, count}, prefetcher_);
     MultiplyAdd(AsItIs(grad_scores_), queries_.From(row), tile_grads_.keys.From(first),
-                {keys, p_.width, count});
+                {keys, p_.width, count}, prefetcher_);
     MultiplyAdd(Transposed(finite_keys_.From(first)), grad_scores_, grad_query_panels_[panel],
-                {p_.width, count, keys});
+                {p_.width, count, keys}, prefetcher_);
   }
 
   // Caps the scores. The cap's slope applies once delta is taken off, so that is done here too.
@@ -230,7 +240,7 @@ class Differentiator {
   static void ThroughSoftmax(Matrix scores, Matrix grads, int64_t keys, Floats lse, Floats delta) {
     for (int64_t j = 0; j < keys; ++j) {
       // Decoding sums a score in another order, so this one may be a little above lse.
-      const Floats weight = ExpNonPositive(QuickMin(Floats{}, VectorAt(scores[j]) - lse));
+      const Floats weight = QuickExp(QuickMin(Floats{}, VectorAt(scores[j]) - lse));
       VectorAt(scores[j]) = weight;
       VectorAt(grads[j]) = weight == 0 ? Floats{} : weight * (VectorAt(grads[j]) - delta);
     }
@@ -239,10 +249,10 @@ class Differentiator {
   void FinishPanel(const BackwardItem& item, int64_t panel) const {
     const Range rows = item.rows.Piece(panel, kPanelRows);
     Transpose(grad_query_panels_[panel], upright_, p_.width, rows.size());
-    for (int64_t i = 0; i < rows.size(); ++i) {
-      const Place query = item.sequence.Query(item.key_head, rows.begin + i);
-      Narrow(p_.dtype, upright_[i], Address(args_.grad_query, p_.dtype, query), p_.width, p_.scale);
-    }
+    item.sequence.ForEachQuery(item.key_head, rows, [&](int64_t i, Place query) {
+      Narrow(p_.dtype, upright_[i], Address(args_.grad_query, p_.dtype, query), p_.width,
+             [scale = static_cast<float>(p_.scale)](Floats x) { return x * scale; });
+    });
   }
 
   const AttentionBackwardArgs& args_;
@@ -261,6 +271,7 @@ class Differentiator {
   Matrix weights_;
   Matrix grad_scores_;
   Matrix upright_;  // A panel on its way in or out.
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -126,7 +126,8 @@ class Decoder {
         scores_(Matrix::Take(arena, heads * rows, kMaxKeysInSight)),
         weighted_(Matrix::Take(arena, heads * rows, p.value_width)),
         padded_(Matrix::Take(arena, kChunkKeys, Greater(p.width, p.value_width))),
-        states_(arena.Take<RowState>(heads * rows)),
+        max_(arena.Take<float>(heads * rows)),
+        sum_(arena.Take<float>(heads * rows)),
         stream_(arena.Take<const char*>(2 * heads * kMaxKeysInSight + kMaxKeysAhead)) {}
 
   void Run(const ForwardItem& item) {
@@ -151,14 +152,15 @@ class Decoder {
       if (head > 0) rules_.Start(item.sequence, item.key_heads.begin + head, item.rows);
       for (int64_t row = 0; row < rows_; ++row, ++i) {
         rules_.ApplyToRow(scores_[i], row, sight);
-        states_[i] = Softmax(scores_[i], keys, weighted_[i]);
+        Softmax(i, keys);
       }
     }
 
     Clear(weighted_, heads_ * rows_, p.value_width);
     Stream(stream_ + listed, keys, p.value_width, /*scoring=*/false);
-    for (int64_t head = item.key_heads.begin, i = 0; head < item.key_heads.end; ++head) {
-      for (int64_t row = 0; row < rows_; ++row) item.Deliver(head, row, states_[i++]);
+    for (int64_t head = item.key_heads.begin, i = 0; head < item.key_heads.end;
+         ++head, i += rows_) {
+      item.Deliver(head, item.rows, {max_ + i, sum_ + i, weighted_.From(i)});
     }
   }
 
@@ -217,16 +219,16 @@ class Decoder {
   }
 
   // Turns a row's scores into weights.
-  static RowState Softmax(float* scores, int64_t keys, float* weighted) {
-    const Matrix vectors{scores, kLanes};
+  void Softmax(int64_t row, int64_t keys) const {
+    const Matrix vectors{scores_[row], kLanes};
     const int64_t count = CeilDiv(keys, kLanes);
     if (const int lanes = keys % kLanes) {
       Floats& last = VectorAt(vectors[count - 1]);
       last = FirstLanes(last, lanes, Splat(-kInfinity));
     }
-    const float max = FoldLanes(Highest(vectors, count, Splat(kLowestMax)),
-                                [](Floats a, Floats b) { return QuickMax(a, b); });
-    return {max, SumLanes(Exponentiate(vectors, count, Splat(max))), weighted};
+    max_[row] = FoldLanes(Highest(vectors, count, Splat(kLowestMax)),
+                          [](Floats a, Floats b) { return QuickMax(a, b); });
+    sum_[row] = SumLanes(Exponentiate(vectors, count, Splat(max_[row])));
   }
 
   const AttentionProblem& problem_;
@@ -237,7 +239,8 @@ class Decoder {
   Matrix scores_;
   Matrix weighted_;
   Matrix padded_;
-  RowState* states_;
+  float* max_;
+  float* sum_;
   const char** stream_;  // The keys' addresses and then the values', so prefetching runs on.
 };
 

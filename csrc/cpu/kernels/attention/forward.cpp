@@ -78,46 +78,57 @@ struct Bundling {
   double products = 0;  // An estimate of the work.
 };
 
-void Finish(const AttentionArgs& args, Place query, RowState state) {
+// `max`, `sum` and `weighted` are a row's state over all its keys.
+ASCEND_OPS_INLINE void Finish(const AttentionArgs& args, Place query, float max, float sum,
+                              const float* weighted) {
   const AttentionProblem& p = args.problem;
-  float max = state.max, sum = state.sum, kept = 1;
-  if (p.sinks) {
-    const float sink = p.sinks[query.head];
-    max = Greater(max, sink);
-    kept = __builtin_expf(state.max - max);
-    sum = sum * kept + __builtin_expf(sink - max);
-  }
-  args.lse[StatisticIndex(p, query)] = sum == 0 ? -kInfinity : max + __builtin_logf(sum);
   char* out = Address(args.out, p.dtype, query);
-  if (state.sum == 0) return (void)memset(out, 0, p.value_width * ElementBytes(p.dtype));
-  for (int64_t at = 0; at < p.value_width; at += kLanes) VectorAt(state.weighted + at) /= sum;
-  Narrow(p.dtype, state.weighted, out, p.value_width, kept);
+  float total = sum, divisor = sum;
+  if (p.sinks) {
+    const float sink = p.sinks[query.head], highest = Greater(max, sink);
+    const float kept = __builtin_expf(max - highest);
+    total = sum * kept + __builtin_expf(sink - highest);
+    divisor = total / kept;
+    max = highest;
+  }
+  args.lse[StatisticIndex(p, query)] = total == 0 ? -kInfinity : max + __builtin_logf(total);
+  if (sum == 0 && total == total) {
+    memset(out, 0, p.value_width * ElementBytes(p.dtype));
+  } else {
+    Narrow(p.dtype, weighted, out, p.value_width, [=](Floats x) { return x / divisor; });
+  }
 }
 
 // A waiting state is a row of a matrix: the weighted values, and in its last two places the rest.
 void Merge(const AttentionArgs& args, Place query, Matrix states, int64_t splits) {
   const int64_t max_at = states.pitch - 2, sum_at = states.pitch - 1;
-  RowState total{kLowestMax, 0, states[0]};
-  for (int64_t i = 0; i < splits; ++i) total.max = Greater(total.max, states[i][max_at]);
+  float max = kLowestMax, sum = 0;
+  for (int64_t i = 0; i < splits; ++i) max = Greater(max, states[i][max_at]);
   for (int64_t i = 0; i < splits; ++i) {
-    const float weight = __builtin_expf(states[i][max_at] - total.max);
-    total.sum += weight * states[i][sum_at];
+    const float weight = __builtin_expf(states[i][max_at] - max);
+    sum += weight * states[i][sum_at];
     for (int64_t at = 0; at < args.problem.value_width; at += kLanes) {
-      Floats& weighted = VectorAt(total.weighted + at);
+      Floats& weighted = VectorAt(states[0] + at);
       weighted = MulAdd(VectorAt(states[i] + at), Splat(weight), i ? weighted : Floats{});
     }
   }
-  Finish(args, query, total);
+  Finish(args, query, max, sum, states[0]);
 }
 
 }  // namespace
 
-void ForwardItem::Deliver(int64_t key_head, int64_t row, RowState state) const {
-  if (splits == 1) return Finish(args, sequence.Query(key_head, row), state);
-  float* waiting = states[(key_head * sequence.rows().size() + row) * splits + split];
-  memcpy(waiting, state.weighted, RoundUp(args.problem.value_width, kLanes) * sizeof(float));
-  waiting[states.pitch - 2] = state.max;
-  waiting[states.pitch - 1] = state.sum;
+void ForwardItem::Deliver(int64_t key_head, Range some, const RowStates& states) const {
+  if (splits == 1) {
+    return sequence.ForEachQuery(key_head, some, [&](int64_t i, Place query) {
+      Finish(args, query, states.max[i], states.sum[i], states.weighted[i]);
+    });
+  }
+  for (int64_t i = 0; i < some.size(); ++i) {
+    float* state = waiting[(key_head * sequence.rows().size() + some.begin + i) * splits + split];
+    memcpy(state, states.weighted[i], RoundUp(args.problem.value_width, kLanes) * sizeof(float));
+    state[waiting.pitch - 2] = states.max[i];
+    state[waiting.pitch - 1] = states.sum[i];
+  }
 }
 
 int64_t Attention(const AttentionArgs& args, const AscendOpsDevice& device) {

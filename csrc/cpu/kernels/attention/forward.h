@@ -8,17 +8,17 @@ namespace ascend_ops::ASCEND_OPS_ISA {
 // Where a running maximum starts. Being finite, it can be taken from a hidden score.
 constexpr float kLowestMax = -__FLT_MAX__;
 
-// One row's softmax over some keys.
-struct RowState {
-  float max;
-  float sum;        // Of exp(score - max).
-  float* weighted;  // The values, summed with those weights.
+// The softmax of some rows over some keys.
+struct RowStates {
+  float* max;
+  float* sum;       // Of exp(score - max).
+  Matrix weighted;  // The values, summed with those weights.
 };
 
 // One thread's work: some rows of some key heads, against one split of the keys.
 struct ForwardItem {
-  // Hands over a row's result, and may overwrite state.weighted.
-  void Deliver(int64_t key_head, int64_t row, RowState state) const;
+  // Hands over the results for some rows.
+  void Deliver(int64_t key_head, Range some, const RowStates& states) const;
 
   const AttentionArgs& args;
   const Sequence& sequence;
@@ -28,7 +28,7 @@ struct ForwardItem {
   // If the keys have several splits: which this is, and where the sequence's states wait.
   int64_t splits;
   int64_t split;
-  Matrix states;
+  Matrix waiting;
 };
 
 // For many rows, where arithmetic is the limit. An item has one key head, and its rows start at a

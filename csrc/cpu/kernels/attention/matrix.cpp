@@ -40,39 +40,48 @@ ASCEND_OPS_INLINE void MultiplyInRegisters(Factor a, Matrix b, Matrix c, int64_t
   }
 }
 
+struct Product {
+  Factor a;
+  Matrix b;
+  Matrix c;
+  ProductShape shape;
+  Prefetcher& meanwhile;
+  bool add;
+  const float* kept;
+};
+
 // Six rows at a time and then fewer. Eight go as four and four, since two cannot hide the latency.
 template <int kVectors, int kRows = 6>
-__attribute__((noinline)) void MultiplyStrip(const Factor& left, Matrix b, Matrix c, int64_t rows,
-                                             int64_t depth, bool add, const float* kept) {
-  Factor a = left;
-  for (; rows >= kRows && (kRows != 6 || rows != 8); rows -= kRows) {
-    MultiplyInRegisters<kRows, kVectors>(a, b, c, depth, add, kept);
-    a.data += kRows * a.row_stride;
-    c = c.From(kRows);
+__attribute__((noinline)) void MultiplyStrip(const Product& p, int64_t column, int64_t row = 0) {
+  for (int64_t left; left = p.shape.rows - row, left >= kRows && (kRows != 6 || left != 8);
+       row += kRows) {
+    p.meanwhile.Step();
+    MultiplyInRegisters<kRows, kVectors>(
+        {p.a.data + row * p.a.row_stride, p.a.row_stride, p.a.depth_stride}, p.b.From(0, column),
+        p.c.From(row, column), p.shape.depth, p.add, p.kept ? p.kept + column : nullptr);
   }
   if constexpr (kRows > 1) {
-    if (rows) MultiplyStrip<kVectors, Greater(kRows - 2, 1)>(a, b, c, rows, depth, add, kept);
+    if (row < p.shape.rows) MultiplyStrip<kVectors, Greater(kRows - 2, 1)>(p, column, row);
   }
 }
 
 template <int kVectors = kProductColumns / kLanes>
-void MultiplyStrips(Factor a, Matrix b, Matrix c, const ProductShape& shape, bool add,
-                    const float* kept, int64_t column = 0) {
-  for (; column + (kVectors - 1) * kLanes < shape.columns; column += kVectors * kLanes) {
-    MultiplyStrip<kVectors>(a, b.From(0, column), c.From(0, column), shape.rows, shape.depth, add,
-                            kept ? kept + column : nullptr);
+void MultiplyStrips(const Product& p, int64_t column = 0) {
+  for (; column + (kVectors - 1) * kLanes < p.shape.columns; column += kVectors * kLanes) {
+    MultiplyStrip<kVectors>(p, column);
   }
-  if constexpr (kVectors > 1) MultiplyStrips<kVectors / 2>(a, b, c, shape, add, kept, column);
+  if constexpr (kVectors > 1) MultiplyStrips<kVectors / 2>(p, column);
 }
 
 }  // namespace
 
-void Multiply(Factor a, Matrix b, Matrix c, const ProductShape& shape) {
-  MultiplyStrips(a, b, c, shape, false, nullptr);
+void Multiply(Factor a, Matrix b, Matrix c, const ProductShape& shape, Prefetcher& meanwhile) {
+  MultiplyStrips({a, b, c, shape, meanwhile, false, nullptr});
 }
 
-void MultiplyAdd(Factor a, Matrix b, Matrix c, const ProductShape& shape, const float* kept) {
-  MultiplyStrips(a, b, c, shape, true, kept);
+void MultiplyAdd(Factor a, Matrix b, Matrix c, const ProductShape& shape, Prefetcher& meanwhile,
+                 const float* kept) {
+  MultiplyStrips({a, b, c, shape, meanwhile, true, kept});
 }
 
 void Transpose(Matrix from, Matrix to, int64_t rows, int64_t columns) {
@@ -102,14 +111,6 @@ void Widen(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t r
         VectorAt(to[row] + at) = Load(source + at, lanes) * factor;
       });
     }
-  });
-}
-
-void Narrow(int64_t dtype, const float* from, void* to, int64_t columns, float factor) {
-  WithFloatType(dtype, [=](auto type) {
-    ForEachVector(columns, [=](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-      Store(static_cast<decltype(type)*>(to) + at, Load(from + at, lanes) * factor, lanes);
-    });
   });
 }
 

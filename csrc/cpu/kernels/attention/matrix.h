@@ -3,8 +3,7 @@
 // Every row is aligned and padded to whole vectors, and these functions read and write the padding.
 #pragma once
 
-#include "cpu/scratch.h"
-#include "cpu/simd/vector.h"
+#include "cpu/kernels/attention/prefetcher.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
@@ -44,13 +43,13 @@ inline Factor Transposed(Matrix a) { return {a.data, 1, a.pitch}; }
 struct ProductShape {
   int64_t rows;
   int64_t columns;
-  int64_t depth;  // At least 1. Each element is summed in this order, whatever the other two are.
+  int64_t depth;  // Each element is summed in this order, whatever the other two are.
 };
 
 // c = a b
-void Multiply(Factor a, Matrix b, Matrix c, const ProductShape& shape);
+void Multiply(Factor a, Matrix b, Matrix c, const ProductShape& shape, Prefetcher& meanwhile);
 // c = c * kept + a b, where `kept` has a factor for each column, or is null for ones.
-void MultiplyAdd(Factor a, Matrix b, Matrix c, const ProductShape& shape,
+void MultiplyAdd(Factor a, Matrix b, Matrix c, const ProductShape& shape, Prefetcher& meanwhile,
                  const float* kept = nullptr);
 
 // `rows` and `columns` are those of `from`. Both are rounded up to whole vectors.
@@ -62,7 +61,15 @@ void Clear(Matrix matrix, int64_t rows, int64_t columns);
 void Widen(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t rows,
            int64_t columns, float factor = 1);
 
-// Writes one row of a tensor. `from` need not be aligned or padded.
-void Narrow(int64_t dtype, const float* from, void* to, int64_t columns, float factor = 1);
+// Writes finish(x) for each vector x of a row to a tensor. `from` need not be aligned or padded.
+template <class Finish>
+ASCEND_OPS_INLINE void Narrow(int64_t dtype, const float* from, void* to, int64_t columns,
+                              const Finish& finish) {
+  WithFloatType(dtype, [=](auto type) ASCEND_OPS_INLINE_LAMBDA {
+    ForEachVector(columns, [=](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      Store(static_cast<decltype(type)*>(to) + at, finish(Load(from + at, lanes)), lanes);
+    });
+  });
+}
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -13,7 +13,7 @@ constexpr int64_t kPanelRows = kProductColumns;
 // result is the factor by which the sums from before shrink.
 ASCEND_OPS_INLINE Floats SoftmaxStep(Matrix scores, int64_t keys, Floats& max, Floats& sum) {
   const Floats new_max = Highest(scores, keys, max);
-  const Floats kept = ExpNonPositive(max - new_max);
+  const Floats kept = QuickExp(max - new_max);
   max = new_max;
   sum = MulAdd(sum, kept, Exponentiate(scores, keys, new_max));
   return kept;
@@ -33,11 +33,14 @@ class Prefiller {
         upright_(Matrix::Take(arena, kPanelRows, Greater(p.width, p.value_width))) {}
 
   void Run(const ForwardItem& item) {
+    const Sequence& sequence = item.sequence;
     const int64_t key_head = item.key_heads.begin, panels = CeilDiv(item.rows.size(), kPanelRows);
-    rules_.Start(item.sequence, key_head, item.rows);
-    for (int64_t panel = 0; panel < panels; ++panel) StartPanel(item, panel);
+    const Range seen = sequence.SeenByAny(item.rows).Within(item.keys);
+    rules_.Start(sequence, key_head, item.rows);
+    RequestRows(sequence, problem_.query, key_head, item.rows, problem_.width, prefetcher_);
 
-    const Range seen = item.sequence.SeenByAny(item.rows);
+    // A panel starts when it is first needed, which gives its queries time to arrive.
+    int64_t started = 0;
     ForEachTile(item.keys, seen, [&](Range tile) {
       tile = tile.Within(seen);
       bool is_read = false;
@@ -45,12 +48,26 @@ class Prefiller {
         const Range rows = item.rows.Piece(panel, kPanelRows);
         const Sight sight = rules_.Look(rows, tile);
         if (sight.keys.empty()) continue;
-        if (!std::exchange(is_read, true)) tile_.Read(item.sequence, key_head, tile);
+        if (!std::exchange(is_read, true)) {
+          tile_.Read(sequence, key_head, tile);
+          RequestNextTile(sequence, key_head, seen, tile, prefetcher_);
+          if (started == 0 && item.splits == 1) {
+            RequestRows(sequence, item.args.out, key_head, item.rows, problem_.value_width,
+                        prefetcher_);
+          }
+        }
+        while (started <= panel) StartPanel(item, started++);
         Attend(panel, rows, sight, sight.keys.begin - tile.begin);
       }
     });
 
-    for (int64_t panel = 0; panel < panels; ++panel) DeliverPanel(item, panel);
+    while (started < panels) StartPanel(item, started++);
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const Range rows = item.rows.Piece(panel, kPanelRows);
+      const int64_t first = panel * kPanelRows;
+      Transpose(weighted_[panel], upright_, problem_.value_width, rows.size());
+      item.Deliver(key_head, rows, {max_ + first, sum_ + first, upright_});
+    }
   }
 
  private:
@@ -67,10 +84,11 @@ class Prefiller {
   }
 
   // The sight's keys start at row `first` of the tile.
-  void Attend(int64_t panel, Range rows, const Sight& sight, int64_t first) const {
+  void Attend(int64_t panel, Range rows, const Sight& sight, int64_t first) {
     const AttentionProblem& p = problem_;
     const int64_t keys = sight.keys.size(), columns = rows.size();
-    Multiply(AsItIs(tile_.keys.From(first)), queries_[panel], scores_, {keys, columns, p.width});
+    Multiply(AsItIs(tile_.keys.From(first)), queries_[panel], scores_, {keys, columns, p.width},
+             prefetcher_);
     if (p.softcap > 0) Cap(scores_, keys, columns, p.softcap);
     rules_.ApplyToPanel(scores_, rows, sight);
     alignas(Floats) float kept[kPanelRows];
@@ -79,15 +97,7 @@ class Prefiller {
           SoftmaxStep(scores_.From(0, i), keys, VectorAt(max_ + row), VectorAt(sum_ + row));
     }
     MultiplyAdd(Transposed(tile_.values.From(first)), scores_, weighted_[panel],
-                {p.value_width, columns, keys}, kept);
-  }
-
-  void DeliverPanel(const ForwardItem& item, int64_t panel) const {
-    const Range rows = item.rows.Piece(panel, kPanelRows);
-    Transpose(weighted_[panel], upright_, problem_.value_width, rows.size());
-    for (int64_t i = 0, row = panel * kPanelRows; i < rows.size(); ++i, ++row) {
-      item.Deliver(item.key_heads.begin, rows.begin + i, {max_[row], sum_[row], upright_[i]});
-    }
+                {p.value_width, columns, keys}, prefetcher_, kept);
   }
 
   const AttentionProblem& problem_;
@@ -99,6 +109,7 @@ class Prefiller {
   float* sum_;
   Matrix scores_;
   Matrix upright_;  // A panel on its way in or out.
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -105,13 +105,13 @@ Floats Exponentiate(Matrix scores, int64_t rows, Floats max) {
   for (; row + kChains <= rows; row += kChains) {
     Floats weights[kChains];
 #pragma GCC unroll 4
-    for (int i = 0; i < kChains; ++i) weights[i] = ExpNonPositive(VectorAt(scores[row + i]) - max);
+    for (int i = 0; i < kChains; ++i) weights[i] = QuickExp(VectorAt(scores[row + i]) - max);
 #pragma GCC unroll 4
     for (int i = 0; i < kChains; ++i) VectorAt(scores[row + i]) = weights[i];
     sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
   }
   for (; row < rows; ++row) {
-    sum += VectorAt(scores[row]) = ExpNonPositive(VectorAt(scores[row]) - max);
+    sum += VectorAt(scores[row]) = QuickExp(VectorAt(scores[row]) - max);
   }
   return sum;
 }
@@ -129,14 +129,13 @@ void ScoreRules::Start(const Sequence& sequence, int64_t key_head, Range block) 
   const AttentionProblem& p = problem_;
   sequence_ = &sequence;
   first_row_ = block.begin;
-  for (int64_t i = 0; i < block.size(); ++i) {
-    const Place query = sequence.Query(key_head, block.begin + i);
+  sequence.ForEachQuery(key_head, block, [&](int64_t i, Place query) {
     positions_[i] = query.token - sequence.tokens.begin + sequence.shift;
     slopes_[i] = p.alibi_slopes ? p.alibi_slopes[sequence.index * p.alibi_pitch + query.head] : 0;
-    if (p.mask.data == nullptr) continue;
+    if (p.mask.data == nullptr) return;
     masks_[i] =
         Address(p.mask, p.mask_dtype, query) + sequence.slots.begin * ElementBytes(p.mask_dtype);
-  }
+  });
 }
 
 Sight ScoreRules::Look(Range rows, Range keys) const {

@@ -64,6 +64,16 @@ struct Sequence {
             tokens.begin + row / group};
   }
 
+  // Calls body(i, place) for row i of these. It saves a division for each.
+  template <class Body>
+  ASCEND_OPS_INLINE void ForEachQuery(int64_t key_head, Range some, const Body& body) const {
+    Place query = Query(key_head, some.begin);
+    for (int64_t i = 0, end = (key_head + 1) * group; i < some.size(); ++i) {
+      body(i, query);
+      if (++query.head == end) query = {query.entry, end - group, query.token + 1};
+    }
+  }
+
   // The key on a row's diagonal 0.
   int64_t Position(int64_t row) const { return row / group + shift; }
 

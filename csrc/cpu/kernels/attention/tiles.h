@@ -56,16 +56,48 @@ class Panels {
   Matrix all_;
 };
 
-// Reads rows of the queries, or of a tensor like them, and clears the rest of their last vector.
+// Calls body(address, i, count) for each query head among some rows of the queries, or of a tensor
+// like them: rows i, i + group and so on are `count` tokens from that address.
+template <class Body>
+void ForEachHead(const Sequence& sequence, const AttentionTensor& tensor, int64_t key_head,
+                 Range rows, const Body& body) {
+  for (int64_t i = 0; i < Lesser(sequence.group, rows.size()); ++i) {
+    body(Address(tensor, sequence.problem.dtype, sequence.Query(key_head, rows.begin + i)), i,
+         CeilDiv(rows.size() - i, sequence.group));
+  }
+}
+
+// Also clears the rows that fill up their last vector.
 inline void ReadRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t key_head,
                      Range rows, Matrix to, int64_t columns, float factor = 1) {
-  const int64_t dtype = sequence.problem.dtype, group = sequence.group;
-  for (int64_t i = 0; i < Lesser(group, rows.size()); ++i) {
-    Widen(dtype, Address(tensor, dtype, sequence.Query(key_head, rows.begin + i)),
-          tensor.token_stride, {to[i], to.pitch * group}, CeilDiv(rows.size() - i, group), columns,
-          factor);
-  }
+  ForEachHead(sequence, tensor, key_head, rows, [&](const char* at, int64_t i, int64_t count) {
+    Widen(sequence.problem.dtype, at, tensor.token_stride, {to[i], to.pitch * sequence.group},
+          count, columns, factor);
+  });
   Clear(to.From(rows.size()), RoundUp(rows.size(), kLanes) - rows.size(), columns);
+}
+
+inline void RequestRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t key_head,
+                        Range rows, int64_t columns, Prefetcher& prefetcher) {
+  const int64_t size = ElementBytes(sequence.problem.dtype);
+  ForEachHead(sequence, tensor, key_head, rows, [&](const char* at, int64_t, int64_t count) {
+    prefetcher.Request(at, tensor.token_stride * size, count, columns * size);
+  });
+}
+
+// Asks for the tile's worth of `keys` that follows `tile`.
+inline void RequestNextTile(const Sequence& sequence, int64_t key_head, Range keys, Range tile,
+                            Prefetcher& prefetcher) {
+  const AttentionProblem& p = sequence.problem;
+  const Range next = keys.Within({tile.end, tile.end + kTileKeys});
+  if (next.empty()) return;
+  const int64_t size = ElementBytes(p.dtype);
+  sequence.ForEachRun(key_head, next, [&](Place at, Range run) {
+    prefetcher.Request(Address(p.key, p.dtype, at), p.key.token_stride * size, run.size(),
+                       p.width * size);
+    prefetcher.Request(Address(p.value, p.dtype, at), p.value.token_stride * size, run.size(),
+                       p.value_width * size);
+  });
 }
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA
