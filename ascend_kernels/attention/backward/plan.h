@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/backward/tiling.h"
+#include "attention/roofline.h"
 
 namespace ascend_ops::attention::backward {
 
@@ -45,10 +46,9 @@ inline Gradient MakeGradient(const AttentionTensor& result, int64_t batch, int64
 // a few heads, and sequences whose lengths only the device knows.
 inline Sharing ChooseSharing(const Problem& p, bool deterministic, int64_t cores) {
   if (!deterministic) return Sharing::kByBlock;
-  const bool ragged = p.query_bounds || p.key_bounds || p.key_begins || p.key_ends;
   const int64_t heads = p.sequences * p.key_heads;
   const bool even = 3 * heads >= 2 * RoundUp(heads, cores);
-  return !ragged && even ? Sharing::kByKeyHead : Sharing::kByLine;
+  return LengthsAreKnown(p) && even ? Sharing::kByKeyHead : Sharing::kByLine;
 }
 
 inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& device,

@@ -82,15 +82,15 @@ class BlockWalk {
   // Trims a cell of the grid to the queries and keys that meet in it.
   __aicore__ inline void Visit(int64_t member, const Range& row, const Range& column) {
     const Sequence& sequence = block_.sequence;
-    const Range queries = Common(row, SeeingQueries(p_, sequence, column));
-    const Range keys = Common(column, VisibleKeys(p_, sequence, row));
+    const Range queries = Overlap(row, SeeingQueries(p_, sequence, column));
+    const Range keys = Overlap(column, VisibleKeys(p_, sequence, row));
     // With a missing page the forward has made lse NaN, which reaches grad_query by itself.
     if (!PagesExist(p_, sequence, keys)) return;
     block_.head = block_.key_head * p_.group + member;
     block_.query = queries.begin;
     block_.key = keys.begin;
-    block_.rows = queries.end - queries.begin;
-    block_.keys = keys.end - keys.begin;
+    block_.rows = Length(queries);
+    block_.keys = Length(keys);
     block_.pitch = RoundUp(block_.keys, kRepeatFloats);
     block_.may_hide = p_.mask_bytes ||
                       keys.end - 1 - queries.begin - sequence.shift > p_.max_diagonal ||
@@ -110,10 +110,6 @@ class BlockWalk {
 
   __aicore__ inline Range Cell(int64_t begin, int64_t count) const {
     return {begin, Lesser<int64_t>(begin + t_.side, count)};
-  }
-
-  __aicore__ inline static Range Common(const Range& a, const Range& b) {
-    return {Greater(a.begin, b.begin), Lesser(a.end, b.end)};
   }
 
   const Tiling& t_;
