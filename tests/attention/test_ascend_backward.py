@@ -58,6 +58,7 @@ BRANCHES = {
     "an empty band": lambda: make([5], [9], min_diagonal=1, max_diagonal=0, sinks=torch.ones(2)),
     "a boolean mask and all else": lambda: with_everything(70, 300, torch.bool),
     "a float mask, on the widest": lambda: with_everything(20, 140, torch.float32, width=256),
+    "many rows of a width just past a repeat": lambda: make([5000], [3], heads=1, width=65),
     "a tight soft cap": lambda: make([40], [70], softcap=0.7),
     "pages that no block ends on": lambda: make([20] * 2, [300, 9], keys="paged", page=7, **CAUSAL),
     "packed, with empty sequences": lambda: make(
@@ -113,15 +114,17 @@ def test_the_largest_finite_key_is_kept(device, dtype):
 
 
 @on_ascend
-def test_a_row_that_sees_nothing_ignores_its_gradient_of_lse(device):
-    problem = make([5], [3], sinks=torch.full((2,), -math.inf), **CAUSAL)
+def test_a_row_that_sees_nothing_ignores_its_gradients(device):
+    mask = torch.tensor([False, True, False, True, True])[:, None].expand(1, 1, 5, 3)
+    problem = make([5], [3], sinks=torch.full((2,), -math.inf), mask=mask)
 
     def grads(filler):
         moved = to_device(problem, device)
         inputs = [moved[name].requires_grad_() for name in (*INPUTS, "sinks")]
         out, lse = fused(moved)
         grad_lse = torch.ones_like(lse).masked_fill(lse == -math.inf, filler)
-        return torch.autograd.grad((out, lse), inputs, (torch.ones_like(out), grad_lse))
+        grad_out = grad_lse[..., None].expand_as(out).to(out.dtype)
+        return torch.autograd.grad((out, lse), inputs, (grad_out, grad_lse))
 
     torch.testing.assert_close(grads(math.nan), grads(0))
 
@@ -224,7 +227,7 @@ def test_the_workspace_grows_no_faster_than_the_inputs(backend, monkeypatch):
     problem = make([6000], [6000], heads=1, min_diagonal=1, max_diagonal=0)
     gradients(problem)
     inputs = sum(problem[name].nbytes for name in INPUTS)
-    assert 2 * inputs <= sizes["attention_backward"].nbytes <= 2 * inputs + 27 * 2**20
+    assert 2 * inputs <= sizes["attention_backward"].nbytes <= 3 * inputs + 27 * 2**20
 
 
 # name: the arguments of assert_caught

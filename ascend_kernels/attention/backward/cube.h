@@ -43,7 +43,7 @@ class CubeKernel {
     const Slot slot = SlotOf(t_, AscendC::GetBlockIdx(), block.slot);
     LoadQueryRows(block, p_.query, p_.width);
     LoadKeyRows(block, p_.key, p_.width);
-    LoadQueryRows(block, t_.grad_out, p_.value_width);
+    LoadQueryRows(block, t_.dense_grad_out, p_.value_width);
     StoreSquare(block, slot.scores, p_.width);
     LoadKeyRows(block, p_.value, p_.value_width);
     StoreSquare(block, slot.grad_weights, p_.value_width);
@@ -60,7 +60,7 @@ class CubeKernel {
 
   __aicore__ inline void AddGradients(const Block& block) {
     const Slot slot = SlotOf(t_, AscendC::GetBlockIdx(), block.slot);
-    if (block.to_keys) LoadQueryRows(block, t_.grad_out, p_.value_width);
+    if (block.to_keys) LoadQueryRows(block, t_.dense_grad_out, p_.value_width);
     WeightsStored(block.slot).Wait();
     if (block.to_keys) LoadSquare(block, slot.scores);
     LoadSquare(block, slot.grad_weights);

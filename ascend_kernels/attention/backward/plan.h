@@ -74,6 +74,9 @@ inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& d
   t.grad_value =
       MakeGradient(args.grad_value, key_batch, p.key_heads, slots, p.value_width, workspace);
   t.sum_floats = workspace.used() / sizeof(float);
+  const int64_t pitch = t.grad_value.pitch;
+  t.dense_grad_out = {workspace.Take(Rows(t.grad_query) * pitch / 2),
+                      p.heads * p.query_tokens * pitch, p.query_tokens * pitch, pitch};
 
   // Each factor is capped, so that the product cannot overflow.
   const auto capped = [&](int64_t count) { return Lesser(count, device.cube_cores); };

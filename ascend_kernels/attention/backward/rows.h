@@ -45,12 +45,13 @@ class RowTiles {
   int64_t tile_rows_;
 };
 
-// A kernel for RunPipeline: delta = grad_out . out - grad_lse, or 0 where lse is -inf.
+// A kernel for RunPipeline: delta = grad_out . out - grad_lse, and a dense copy of grad_out. Both
+// are zero where lse is -inf, since such a row's gradients may be NaN.
 template <typename T>
 class Delta : public RowTiles {
  public:
   __aicore__ inline static BufferSizes Buffers() {
-    return {kGradLse + kColumnBytes, kColumnBytes, kWork + kTileFloats * sizeof(float) / 2};
+    return {kGradLse + kColumnBytes, kCopy + kTileBytes, kWork + 3 * kTileRows * kBlockBytes};
   }
 
   __aicore__ inline explicit Delta(const Tiling& tiling)
@@ -69,30 +70,40 @@ class Delta : public RowTiles {
                                  const Buffer& scratch) const {
     const TileShape tile{step.rows, t_.grad_value.pitch, t_.grad_value.width, TileLayout::kNd};
     const uint32_t count = tile.rows * tile.cols;
-    const LocalTensor<float> terms = Widen(At<T>(in), At<float>(scratch), count);
-    const LocalTensor<float> delta = At<float>(out);
-    AscendC::Mul(terms, terms, Widen(At<T>(in, kGradOut), At<float>(scratch, kWideGradOut), count),
-                 count);
+    const LocalTensor<float> lse = At<float>(in, kLse), delta = At<float>(out);
+    const LocalTensor<float> terms = At<float>(scratch), work = At<float>(scratch, kWork);
+    const LocalTensor<float> grad_out =
+        Widen(At<T>(in, kGradOut), At<float>(scratch, kWideGradOut), count);
+
+    const Lines<> lse_blocks{work, kBlockFloats, 0};
+    SpreadOverBlocks(work, lse, step.rows);
+    Apply<Binary::kSecond>({terms, tile.cols}, lse_blocks, lse_blocks, tile.rows, tile.cols);
+    ZeroWhereEqual(grad_out, terms, -kInfinity, work, count);
+    Narrow(At<T>(out, kCopy), grad_out, count);
+
+    AscendC::Mul(terms, Widen(At<T>(in), terms, count), grad_out, count);
     VectorBarrier();
-    ReduceRows<Binary::kAdd>(delta, terms, At<float>(scratch, kWork), tile);
+    ReduceRows<Binary::kAdd>(delta, terms, work, tile);
     if (t_.grad_lse) {
       AscendC::Sub(delta, delta, At<float>(in, kGradLse), step.rows);
       VectorBarrier();
     }
-    ZeroWhereEqual(delta, At<float>(in, kLse), -kInfinity, At<float>(scratch),
-                   RoundUp(step.rows, kRepeatFloats));
+    ZeroWhereEqual(delta, lse, -kInfinity, work, step.rows);
   }
 
   __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
     Store(ArrayAt<float>(t_.delta)[step.index], At<float>(out), Run(step.rows));
+    Store(RowOf<T>(t_.dense_grad_out, step.batch, step.head, step.token), At<T>(out, kCopy),
+          Run(step.rows * t_.grad_value.pitch));
   }
 
  private:
-  // Offsets in bytes, in the input and in the scratch.
+  static constexpr uint32_t kTileBytes = kTileFloats * sizeof(T);
   static constexpr uint32_t kColumnBytes = kTileRows * sizeof(float);
-  static constexpr uint32_t kGradOut = kTileFloats * sizeof(T);
-  static constexpr uint32_t kLse = 2 * kGradOut;
+  // Offsets in bytes: in the input, the output and the scratch.
+  static constexpr uint32_t kGradOut = kTileBytes, kLse = 2 * kTileBytes;
   static constexpr uint32_t kGradLse = kLse + kColumnBytes;
+  static constexpr uint32_t kCopy = kColumnBytes;
   static constexpr uint32_t kWideGradOut = (kTileFloats + kBankCycleFloats / 2) * sizeof(float);
   static constexpr uint32_t kWork = 2 * kWideGradOut;
 
@@ -105,19 +116,19 @@ class Delta : public RowTiles {
   const Tiling& t_;
 };
 
-// Zeroes this core's share of the sums.
-__aicore__ inline void ClearSums(const Tiling& tiling, AscendC::TPipe& pipe) {
-  constexpr uint32_t kZeros = 4096, kLineFloats = kLineBytes / sizeof(float);
-  const LocalTensor<float> zeros = Reserve<TPosition::VECCALC, float>(pipe, kZeros * sizeof(float));
-  AscendC::Duplicate(zeros, 0.0f, kZeros);
+// Zeroes this core's share of the sums. `zeros` has room for a tile.
+__aicore__ inline void ClearSums(const Tiling& tiling, AscendC::TPipe& pipe,
+                                 const LocalTensor<float>& zeros) {
+  constexpr uint32_t kLineFloats = kLineBytes / sizeof(float);
+  AscendC::Duplicate(zeros, 0.0f, kTileFloats);
   const AscendC::TEventID filled = pipe.FetchEventID(HardEvent::V_MTE3);
   AscendC::SetFlag<HardEvent::V_MTE3>(filled);
   AscendC::WaitFlag<HardEvent::V_MTE3>(filled);
   const Range lines = ShareOfThisCore(tiling.sum_floats / kLineFloats);
   const int64_t end = lines.end * kLineFloats;
-  for (int64_t at = lines.begin * kLineFloats; at < end; at += kZeros) {
+  for (int64_t at = lines.begin * kLineFloats; at < end; at += kTileFloats) {
     Store(ArrayAt<float>(tiling.grad_query.sums)[at], zeros,
-          Run(Lesser<int64_t>(end - at, kZeros)));
+          Run(Lesser<int64_t>(end - at, kTileFloats)));
   }
 }
 

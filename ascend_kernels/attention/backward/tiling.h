@@ -31,6 +31,7 @@ struct Gradient {
 struct Tiling {
   Problem problem;
   Operand out, grad_out;
+  Operand dense_grad_out;  // In the workspace.
   DeviceAddress lse, grad_lse, delta;
   Gradient grad_query, grad_key, grad_value;  // Their sums are adjacent, in this order.
   int64_t sum_floats;                         // Of all three.
