@@ -2,8 +2,8 @@
 
     python examples/sparse_model.py [--model NAME] [--text FILE] [--save FOLDER]
 
-It needs transformers, and takes a few minutes. The pruning is the method of Frantar and Alistarh,
-"SparseGPT" (2023), calibrated on text that the model writes itself. Perplexity is measured on
+It needs transformers, and takes a few minutes. Each layer is pruned by the alternating direction
+method of multipliers, calibrated on text that the model writes itself. Perplexity is measured on
 another text: by default sparse_text.txt, which a language model wrote for this example.
 """
 
@@ -19,32 +19,24 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_ascend_ops as ops
 
-COLUMNS_AT_ONCE = 128
-
 
 def prune_layer(weight: Tensor, covariance: Tensor) -> Tensor:
     """A 2:4 weight whose outputs stay close to `weight`'s, for inputs of that covariance.
 
-    It goes from left to right, and the columns still to come make up for each weight it drops.
+    A dense copy minimises the outputs' error while it is pulled, ever harder, towards a 2:4 one.
     """
-    weight = weight.clone()
-    damped = covariance + 0.01 * covariance.diag().mean() * torch.eye(len(covariance))
-    # Row j says how the later columns must move when column j does.
-    factor = torch.linalg.cholesky(
-        torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True
-    )
-    for start in range(0, weight.shape[1], COLUMNS_AT_ONCE):
-        stop = start + COLUMNS_AT_ONCE
-        block, local = weight[:, start:stop], factor[start:stop, start:stop]
-        errors = torch.zeros_like(block)
-        for j in range(block.shape[1]):
-            if j % 4 == 0:
-                kept = ops.sparse4to2_prune(block[:, j : j + 4] / local.diag()[j : j + 4]) != 0
-            errors[:, j] = block[:, j] * ~kept[:, j % 4] / local[j, j]
-            block[:, j] *= kept[:, j % 4]
-            block[:, j + 1 :] -= errors[:, j, None] * local[j, j + 1 :]
-        weight[:, stop:] -= errors @ factor[start:stop, stop:]
-    return weight
+    norms = covariance.diag().sqrt().clamp(min=1e-6)  # In these units all inputs are equally large.
+    identity = torch.eye(len(norms))
+    covariance = covariance / norms / norms[:, None] + 0.05 * identity
+    target = (weight * norms) @ covariance
+    sparse, multiplier = weight * norms, torch.zeros_like(weight)
+    for pull in (0.1, 0.2, 0.4, 0.8, 1.6, 3.2):
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance + pull * identity))
+        for _ in range(5):
+            dense = (target + pull * sparse - multiplier) @ inverse
+            sparse = ops.sparse4to2_prune(dense + multiplier / pull)
+            multiplier += pull * (dense - sparse)
+    return sparse / norms
 
 
 def prune_model(model: Any, tokens: Tensor) -> None:
