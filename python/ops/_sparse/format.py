@@ -69,8 +69,8 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def unpack(packed: Tensor, index: Tensor, n: int, k: int, dtype: torch.dtype) -> Tensor:
     """The `[n, k]` weight. Two values that name one column add up, as they do in the product."""
-    nibbles = torch.stack([index & 15, index >> 4], -1).flatten(-2)
-    first_column, second_column = nibbles & 3, ((nibbles >> 2) + 1) & 3
+    nibbles = torch.stack([index & 15, index // 16], -1).flatten(-2)
+    first_column, second_column = nibbles & 3, (nibbles // 4 + 1) & 3
     first, second = (packed[..., slot::2].to(dtype).contiguous() for slot in (0, 1))
     members = [first * (first_column == c) + second * (second_column == c) for c in range(GROUP)]
     rows = torch.stack(members, -1).flatten(1, 2).transpose(0, 1).flatten(1)
