@@ -1,6 +1,6 @@
 """PyTorch operators for Atlas NPUs and CPUs. Importing the package registers torch.ops.ascend.*."""
 
-from . import _early, flash_attn, jit, sim  # noqa: F401  (_early must come first)
+from . import _early, _versions, flash_attn, jit, sim  # noqa: F401  (the first two precede torch)
 from ._attention.flash import flash_attention
 from ._attention.flex import flex_attention
 from ._attention.merge import finalize_attention, merge_attention

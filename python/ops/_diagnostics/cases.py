@@ -112,23 +112,21 @@ def _pows() -> Iterator[Case]:
 
 
 def _sparse() -> Iterator[Case]:
-    def ours(x: Tensor, weight: Tensor, *scales_and_bias: Tensor, dtype: torch.dtype) -> Tensor:
-        packed, index = (tensor.to(x.device) for tensor in _ops.sparse4to2_pack(weight.cpu()))
-        return _ops.sparse4to2_quant_matmul(x, packed, index, *scales_and_bias, out_dtype=dtype)
-
-    def exact(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-        return x @ weight.T * scale * x_scale + bias
+    def exact(weight: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
+        x_scale, scale, bias = rest[2:]
+        return x @ weight.double().T * scale * x_scale + bias
 
     for dtype, (m, n, k) in itertools.product(
         _FLOATS, ((1, 3, 68), (33, 200, 1000), (260, 520, 2048))
     ):
         x, weight = (torch.randint(-128, 128, (size, k), dtype=torch.int8) for size in (m, n))
         weight *= (torch.rand(n, k // 4, 4).argsort() < 2).view(n, k) & (torch.rand(n, k) < 0.8)
-        inputs = x, weight, torch.rand(m, 1) / 500, torch.rand(n) / 500, torch.randn(n)
+        scales = torch.rand(m, 1) / 500, torch.rand(n) / 500
+        inputs = x, *_ops.sparse4to2_pack(weight), *scales, torch.randn(n)
         yield make_case(
             "sparse4to2_quant_matmul",
-            partial(ours, dtype=dtype),
-            exact,
+            partial(_ops.sparse4to2_quant_matmul, out_dtype=dtype),
+            partial(exact, weight),
             inputs,
             1e-6,
             f"N = {n} to {dtype}",

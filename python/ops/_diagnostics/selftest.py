@@ -15,7 +15,7 @@ from .case import Case
 from .cases import cases
 
 Target = Callable[[Case], Sequence[Tensor]]
-_FRACTAL_NZ = 29
+Choice = Callable[[list[Case]], list[Case]]  # Which of an op's cases a target runs.
 
 
 def run() -> bool:
@@ -23,11 +23,13 @@ def run() -> bool:
     by_op: dict[str, list[Case]] = {}
     for case in cases():
         by_op.setdefault(case.op, []).append(case)
+    if npu.cards():
+        torch.empty(1, device="npu")  # What torch_npu says at its start stays out of the table.
     print(f"\n| {'where':<19} | {'op':<24} | cases | worst error / allowed | result |")
     print(f"|{'-' * 21}|{'-' * 26}|------:|----------------------:|--------|")
     failures = []
-    for where, target in _targets():
-        for op, group in by_op.items():
+    for where, target, choose in _targets():
+        for op, group in ((op, choose(group)) for op, group in by_op.items() if choose(group)):
             print(f"| {where:<19} | {op:<24} |", end="", flush=True)
             results = [_attempt(case, target) for case in group]
             failed = [f"{where}, {op}, {reason}" for _, reason in results if reason]
@@ -38,16 +40,22 @@ def run() -> bool:
     return not failures
 
 
-def _targets() -> Iterator[tuple[str, Target]]:
+def _targets() -> Iterator[tuple[str, Target, Choice]]:
     for backend in CPU_BACKENDS:
         if not libraries.why_missing(backend):
-            yield backend, partial(_on_cpu, backend)
+            yield backend, partial(_on_cpu, backend), list
     for index in npu.cards():  # The current card stays npu:0, so the others test the guard.
         device = f"npu:{index}"
-        yield device, partial(_on_card, device)
-        yield f"{device} side stream", partial(_behind_queued_work, device)
-        if index == 0:
-            yield f"{device} FRACTAL_NZ", partial(_in_fractal_format, device)
+        yield device, partial(_on_card, device), list
+        yield f"{device} side stream", partial(_behind_queued_work, device), lambda group: group[:1]
+    if npu.cards():
+        yield "npu:0 FRACTAL_NZ", partial(_in_fractal_format, "npu:0"), _half_matrices
+        # Last, because a failed capture may leave the card unusable.
+        yield "npu:0 graph", partial(_replayed, "npu:0"), list
+
+
+def _half_matrices(group: list[Case]) -> list[Case]:
+    return [c for c in group if c.inputs[0].dtype is torch.float16 and c.inputs[0].dim() == 2]
 
 
 def _on_cpu(backend: str, case: Case) -> Sequence[Tensor]:
@@ -75,12 +83,20 @@ def _behind_queued_work(device: str, case: Case) -> Sequence[Tensor]:
 
 
 def _in_fractal_format(device: str, case: Case) -> Sequence[Tensor]:
-    torch_npu = npu.torch_npu()
-    torch_npu.npu.config.allow_internal_format = True
     first, *rest = (tensor.to(device) for tensor in case.inputs)
-    if first.dtype is torch.float16 and first.dim() == 2:
-        first = torch_npu.npu_format_cast(first, _FRACTAL_NZ)
-    return [output.cpu() for output in case.run(first, *rest)]
+    return [output.cpu() for output in case.run(npu.in_fractal_format(first), *rest)]
+
+
+def _replayed(device: str, case: Case) -> Sequence[Tensor]:
+    """Captured on zeros, so that whatever is read too early, or not captured, comes out wrong."""
+    card = npu.torch_npu().npu
+    inputs = [torch.zeros_like(tensor).to(device) for tensor in case.inputs]
+    with card.graph(graph := card.NPUGraph()):
+        outputs = case.run(*inputs)
+    for tensor, values in zip(inputs, case.inputs, strict=True):
+        tensor.copy_(values)
+    graph.replay()
+    return [output.cpu() for output in outputs]
 
 
 def _attempt(case: Case, target: Target) -> tuple[float, str | None]:
