@@ -1,6 +1,7 @@
 """Times every op beside its peers, interleaved, after checking that their results agree.
 
 Times are medians, with half the interquartile range. A ratio is the peer's time over ours.
+A case that fails is reported, the rest still run, and the exit status is 1.
 """
 
 from __future__ import annotations
@@ -12,18 +13,22 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from . import harness, report
+from torch_ascend_ops._runtime import npu
+
+from . import conditions, harness, report
 
 # The modules of this package that have a list CASES.
 OPS = ("softmax", "argmax", "reduce", "pows", "sparse", "attention")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     kind = args.device.partition(":")[0]
@@ -37,42 +42,71 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"no case for --device {args.device} matches {args.filter}; see --list")
     if args.list:
         print("\n".join(case.name for case in cases))
-        return
+        return 0
     if args.threads < 1:
         parser.error(f"--threads must be at least 1, got {args.threads}")
-    for package, extra, needed in (
-        ("matplotlib", "bench", kind != "sim"),
-        ("torch_npu", "npu", kind == "npu"),
-    ):
-        if needed and importlib.util.find_spec(package) is None:
-            parser.error(f"--device {args.device} needs {package}: pip install '.[{extra}]'")
     if kind == "npu":
-        importlib.import_module("torch_npu").npu.set_device(torch.device(args.device).index or 0)
-    args.out.mkdir(parents=True, exist_ok=True)
+        index = torch.device(args.device).index or 0
+        if index not in npu.cards():
+            parser.error(
+                f"there is no npu:{index}; `python -m torch_ascend_ops` shows what is here"
+            )
+        npu.torch_npu().npu.set_device(index)
     torch.set_num_threads(args.threads)
-    _run(cases, args.device, args.seconds, args.out / kind)
+    return _run(cases, args.device, args.seconds, _new_file(args.out, kind))
 
 
-def _run(cases: list[harness.Case], device: str, seconds: float, stem: Path) -> None:
-    rows: Sequence[harness.Timing | harness.Modelled]
-    if device == "sim":
-        rows = modelled = [harness.model(case) for case in _with_progress(cases)]
-        table = report.modelled_table(modelled)
-    else:
-        rows = timed = [
-            row
-            for case in _with_progress(cases)
-            for row in harness.measure(case, torch.device(device), seconds)
-        ]
-        table = report.timed_table(timed)
-    conditions = report.conditions(device)
-    title = ", ".join(f"{key}: {value}" for key, value in conditions.items())
-    print(f"{title}\n\n{table}")
-    results = {"conditions": conditions, "results": [dataclasses.asdict(row) for row in rows]}
-    stem.with_suffix(".json").write_text(json.dumps(results, indent=1))
-    if device != "sim":
-        report.draw_chart(timed, title, stem.with_suffix(".svg"))
-    print(f"written to {stem}.*", file=sys.stderr)
+def _run(cases: list[harness.Case], device: str, seconds: float, path: Path) -> int:
+    """Saves after every case, so that a crash or Ctrl-C loses only that case."""
+    about, meter = conditions.describe(device), conditions.LoadMeter()
+    rows: list[Any] = []
+    failures: list[harness.Failure] = []
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
+        for outcome in _attempt(case, device, seconds):
+            (failures if isinstance(outcome, harness.Failure) else rows).append(outcome)
+        if device != "sim" and (warning := meter.warning()):
+            if "warning" not in about:
+                print(f"warning: {warning}", file=sys.stderr)
+            about["warning"] = warning
+        saved = {"conditions": about, "results": rows, "failures": failures}
+        path.write_text(json.dumps(saved, indent=1, default=dataclasses.asdict))
+
+    title = ", ".join(f"{key}: {value}" for key, value in about.items())
+    table = (report.modelled_table if device == "sim" else report.timed_table)(rows)
+    text = "\n\n".join(filter(None, (title, table, report.failure_list(failures))))
+    print(text)
+    path.with_suffix(".md").write_text(f"{text}\n", encoding="utf-8")
+    if device != "sim" and rows:
+        if importlib.util.find_spec("matplotlib"):
+            failed = f"; {len(failures)} FAILED and not shown" if failures else ""
+            report.draw_chart(rows, title + failed, path.with_suffix(".svg"))
+        else:
+            print("no chart without matplotlib: pip install '.[bench]'", file=sys.stderr)
+    print(f"written to {path.with_suffix('.*')}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+def _attempt(case: harness.Case, device: str, seconds: float) -> Sequence[object]:
+    try:
+        if device == "sim":
+            return [harness.model(case)]
+        return harness.measure(case, torch.device(device), seconds)
+    except Exception as error:  # Whatever it is belongs in the report.
+        return [harness.Failure.of(case, None, error)]
+
+
+def _new_file(folder: Path, kind: str) -> Path:
+    """Claims a name that no other run has."""
+    folder.mkdir(parents=True, exist_ok=True)
+    moment = datetime.now()
+    while True:
+        path = folder / f"{kind}-{moment:%Y%m%d-%H%M%S}.json"
+        try:
+            path.touch(exist_ok=False)
+            return path
+        except FileExistsError:
+            moment += timedelta(seconds=1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", default="cpu", help="cpu (default), npu, npu:1, or sim for modelled figures")
     add("--threads", type=int, default=2, help="default: 2, for which the targets are set")
     add("--seconds", type=float, default=2.0, help="of timing per case (default: 2)")
-    add("--out", type=Path, default=Path("build/benchmarks"), help="folder for the JSON and chart")
+    add("--out", type=Path, default=Path("build/benchmarks"), help="folder for the results")
     add("--list", action="store_true", help="print the names of the cases and stop")
     return parser
 
@@ -92,12 +126,6 @@ def _starts_a_word(word: str, name: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(word)}", name) is not None
 
 
-def _with_progress(cases: list[harness.Case]) -> Iterator[harness.Case]:
-    for number, case in enumerate(cases, 1):
-        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        yield case
-
-
 if __name__ == "__main__":
     harness.keep_freed_memory()
-    main()
+    sys.exit(main())

@@ -21,6 +21,7 @@ OURS = "ours"
 _COPY = "copy"
 _SAMPLE_SECONDS = 0.005  # A sample repeats a quick call for this long, to dwarf the clock's cost.
 _MIN_ROUNDS = 5
+_CUBE_FLOPS_PER_CYCLE = 24 * 2 * 16**3  # The modelled part's 24 cubes.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Contest:
     check: Callable[[Any, Any], None] = torch.testing.assert_close
     # Peers that are shown for scale but compute something else.
     unchecked: Collection[str] = ()
+    # Of the matrix products, over visible scores only.
+    flops: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,11 @@ class Timing:
     ours_spread: float  # The interquartile range over the median.
     peer_spread: float
     ratio: float  # Above 1, ours is faster.
+    ratio_quartiles: tuple[float, float]  # Of the rounds' own ratios.
     target: float | None
     # Our bytes per second over those of a copy that moves as many, and so meets the same caches.
     copy_share: float | None
+    tflops: float | None  # Ours.
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,22 @@ class Modelled:
     traffic_over_minimum: float | None
     cycles: float
     cycles_over_roofline: float
+    microseconds: float
+    terabytes_per_second: float | None  # Counting the minimum only.
+    cube_share: float | None  # Of the cubes' peak for 16-bit floats.
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A case that raised, or a peer that raised or disagreed."""
+
+    case: str
+    peer: str | None
+    error: str
+
+    @classmethod
+    def of(cls, case: Case, peer: str | None, error: Exception) -> Failure:
+        return cls(case.name, peer, " ".join(f"{type(error).__name__}: {error}".split()))
 
 
 def describe(shape: Sequence[int], dtype: torch.dtype) -> str:
@@ -99,19 +120,31 @@ def keep_freed_memory() -> None:
         mallopt(mmap_max, 0)
 
 
-def measure(case: Case, device: torch.device, seconds: float) -> list[Timing]:
-    """Checks ours against each peer, then times them all in turns for about `seconds`."""
+def measure(case: Case, device: torch.device, seconds: float) -> list[Timing | Failure]:
+    """Checks ours against each peer, then times those that agree, in turns, for about `seconds`."""
     contest = _prepare(case, device)
-    _check(case, contest)
-    calls = {OURS: contest.ours, **contest.peers}
+    synchronize = torch.get_device_module(device).synchronize
+    result, peers, failures = contest.ours(), {}, []
+    synchronize()
+    for name, peer in contest.peers.items():
+        try:
+            expected = peer()
+            synchronize()
+            if name not in contest.unchecked:
+                _compare(contest, result, name, expected)
+            peers[name] = peer
+        except Exception as error:  # The other peers are still worth timing.
+            failures.append(Failure.of(case, name, error))
+    result = expected = None
+    calls = {OURS: contest.ours, **peers}
     if contest.min_bytes is not None:
         source = torch.ones(contest.min_bytes // 8, device=device)
         destination = torch.empty_like(source)
         calls[_COPY] = lambda: destination.copy_(source)
-    samples = _sample(calls, torch.get_device_module(device).synchronize, seconds)
+    samples = _sample(calls, synchronize, seconds) if peers else {}
     median = {name: statistics.median(times) for name, times in samples.items()}
     has_targets = device.type == "cpu" and torch.get_num_threads() == 2
-    return [
+    timings = [
         Timing(
             case=case.name,
             peer=peer,
@@ -120,11 +153,14 @@ def measure(case: Case, device: torch.device, seconds: float) -> list[Timing]:
             ours_spread=_spread(samples[OURS]),
             peer_spread=_spread(samples[peer]),
             ratio=median[peer] / median[OURS],
+            ratio_quartiles=_ratio_quartiles(samples[peer], samples[OURS]),
             target=case.targets.get(peer) if has_targets else None,
             copy_share=median[_COPY] / median[OURS] if _COPY in median else None,
+            tflops=contest.flops and contest.flops / median[OURS] / 1e12,
         )
-        for peer in contest.peers
+        for peer in peers
     ]
+    return [*timings, *failures]
 
 
 def model(case: Case) -> Modelled:
@@ -132,15 +168,19 @@ def model(case: Case) -> Modelled:
     contest = _prepare(case, torch.device("cpu"))
     with torch_ascend_ops.use_backend("sim"), torch_ascend_ops.sim.record() as launches:
         result = contest.ours()
-    _compare(case, contest, result, "the cpu backend", contest.ours())
+    _compare(contest, result, "the cpu backend", contest.ours())
     traffic = sum(launch.gm_read_bytes + launch.gm_written_bytes for launch in launches)
     cycles = sum(launch.cycles for launch in launches)
+    microseconds = sum(launch.cycles / launch.megahertz for launch in launches)
     return Modelled(
         case=case.name,
         cores=max(launch.cores for launch in launches),
         traffic_over_minimum=traffic / contest.min_bytes if contest.min_bytes else None,
         cycles=cycles,
         cycles_over_roofline=cycles / sum(launch.roofline_cycles for launch in launches),
+        microseconds=microseconds,
+        terabytes_per_second=contest.min_bytes and contest.min_bytes / microseconds / 1e6,
+        cube_share=contest.flops and contest.flops / (cycles * _CUBE_FLOPS_PER_CYCLE),
     )
 
 
@@ -150,18 +190,11 @@ def _prepare(case: Case, device: torch.device) -> Contest:
     return case.prepare(device)
 
 
-def _check(case: Case, contest: Contest) -> None:
-    result = contest.ours()
-    for name, peer in contest.peers.items():
-        if name not in contest.unchecked:
-            _compare(case, contest, result, name, peer())
-
-
-def _compare(case: Case, contest: Contest, result: Any, peer: str, expected: Any) -> None:
+def _compare(contest: Contest, result: Any, peer: str, expected: Any) -> None:
     try:
         contest.check(result, expected)
     except AssertionError as error:
-        raise AssertionError(f"{case.name}: ours disagrees with {peer}: {error}") from None
+        raise AssertionError(f"ours disagrees with {peer}: {error}") from None
 
 
 def _sample(calls: Mapping[str, Call], synchronize: Call, seconds: float) -> dict[str, list[float]]:
@@ -196,3 +229,8 @@ def _sample(calls: Mapping[str, Call], synchronize: Call, seconds: float) -> dic
 def _spread(times: list[float]) -> float:
     low, median, high = statistics.quantiles(times, n=4)
     return (high - low) / median
+
+
+def _ratio_quartiles(peer: list[float], ours: list[float]) -> tuple[float, float]:
+    low, _, high = statistics.quantiles([a / b for a, b in zip(peer, ours, strict=True)], n=4)
+    return low, high

@@ -1,91 +1,91 @@
-"""Presents results as a Markdown table and a chart, with the conditions they were taken under."""
+"""Presents results as a Markdown table and a chart."""
 
 from __future__ import annotations
 
-import platform
-import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
-
-import torch_ascend_ops
-from torch_ascend_ops._runtime import libraries
-
-from .harness import Modelled, Timing
-
-
-def conditions(device: str) -> dict[str, str | int]:
-    versions = {"torch": str(torch.__version__), "numpy": np.__version__}
-    if device == "sim":
-        return {"device": "the host model; every figure is modelled, none measured", **versions}
-    if device != "cpu":
-        return {"device": torch.get_device_module(device).get_device_name(device), **versions}
-    backend = torch_ascend_ops.backend_for(torch.empty(0))
-    if backend == "cpu":
-        backend += f" ({libraries.loaded['cpu'].text('ascend_ops_cpu_isa')})"
-    threads = torch.get_num_threads()
-    return {"device": _processor(), "backend": backend, "threads": threads, **versions}
+from .harness import Failure, Modelled, Timing
 
 
 def timed_table(rows: Sequence[Timing]) -> str:
-    header = ["case", "peer", "ours, µs", "peer, µs", "ratio", "target", "of copy bandwidth"]
-    cells = [
-        [
-            row.case,
-            row.peer,
-            f"{row.ours_us:,.1f} ±{row.ours_spread / 2:.0%}",
-            f"{row.peer_us:,.1f} ±{row.peer_spread / 2:.0%}",
-            f"{row.ratio:.2f}x",
-            "" if row.target is None else f"{row.target:g}x {'missed' if _missed(row) else 'met'}",
-            "" if row.copy_share is None else f"{row.copy_share:.0%}",
-        ]
-        for row in rows
-    ]
-    return table(header, cells, text_columns=2)
+    columns: dict[str, Callable[[Timing], str]] = {
+        "case": lambda row: row.case,
+        "peer": lambda row: row.peer,
+        "ours, µs": lambda row: f"{row.ours_us:,.1f} ±{row.ours_spread / 2:.0%}",
+        "peer, µs": lambda row: f"{row.peer_us:,.1f} ±{row.peer_spread / 2:.0%}",
+        "ratio": lambda row: f"{row.ratio:.2f}x",
+        "target": _target,
+        "of copy bandwidth": lambda row: _cell(row.copy_share, ".0%"),
+        "GFLOP/s": lambda row: _cell(row.tflops and 1000 * row.tflops, ",.0f"),
+    }
+    return _without_empty_columns(columns, rows, text_columns=2)
 
 
 def modelled_table(rows: Sequence[Modelled]) -> str:
-    header = ["case", "cores", "traffic / minimum", "modelled cycles", "cycles / roofline"]
-    cells = [
-        [
-            row.case,
-            str(row.cores),
-            "" if row.traffic_over_minimum is None else f"{row.traffic_over_minimum:.3f}",
-            f"{row.cycles:,.0f}",
-            f"{row.cycles_over_roofline:.2f}",
-        ]
-        for row in rows
-    ]
-    return table(header, cells, text_columns=1)
+    columns: dict[str, Callable[[Modelled], str]] = {
+        "case": lambda row: row.case,
+        "cores": lambda row: str(row.cores),
+        "traffic / minimum": lambda row: _cell(row.traffic_over_minimum, ".3f"),
+        "modelled cycles": lambda row: f"{row.cycles:,.0f}",
+        "cycles / roofline": lambda row: f"{row.cycles_over_roofline:.2f}",
+        "modelled µs": lambda row: f"{row.microseconds:,.1f}",
+        "TB/s": lambda row: _cell(row.terabytes_per_second, ".2f"),
+        "of the cubes' peak": lambda row: _cell(row.cube_share, ".0%"),
+    }
+    return _without_empty_columns(columns, rows, text_columns=1)
+
+
+def failure_list(failures: Sequence[Failure]) -> str:
+    return "\n".join(
+        f"- FAILED: {each.case}{f', against {each.peer}' if each.peer else ''}: {each.error}"
+        for each in failures
+    )
 
 
 def draw_chart(rows: Sequence[Timing], title: str, path: Path) -> None:
     """A bar from 1x to each ratio, on a log scale so that a loss looks as large as a win."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 1.4 + 0.22 * len(rows)), layout="constrained")
+    lines = textwrap.wrap(title, 130)
+    figure = Figure(figsize=(10, 1.2 + 0.15 * len(lines) + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    ratios = [row.ratio for row in rows]
-    colours = ["tab:red" if _missed(row) else "tab:blue" for row in rows]
-    bars = axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3, fontsize=7)
-    aims = {i: row.target for i, row in enumerate(rows) if row.target is not None}
-    axes.scatter(list(aims.values()), list(aims), marker="|", color="black", zorder=3)
+    places, ratios = range(len(rows)), [row.ratio for row in rows]
+    lows, highs = zip(*(row.ratio_quartiles for row in rows), strict=True)
+    colours = ["tab:red" if ratio < 1 else "tab:blue" for ratio in ratios]
+    axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.hlines(places, lows, highs, color="black", linewidth=1)
+    for place, ratio, high in zip(places, ratios, highs, strict=True):
+        axes.text(max(1, ratio, high) * 1.03, place, f"{ratio:.2f}x", size=7, va="center")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
-    shown = [1, *ratios, *aims.values()]
-    axes.set(xlim=(min(shown) / 1.5, max(shown) * 1.5), ylim=(len(rows), -1))
-    axes.set_yticks(range(len(rows)), [f"{row.case}, against {row.peer}" for row in rows], size=8)
-    axes.set_xlabel("peer's time over ours (tick: target; red: missed)")
-    figure.suptitle(title, fontsize=9)
+    shown = [1, *ratios, *lows, *highs]
+    axes.set(xlim=(min(shown) / 1.2, max(shown) * 1.5), ylim=(len(rows), -1))
+    axes.set_yticks(places, [f"{row.case}, against {row.peer}" for row in rows], size=8)
+    axes.set_xlabel("peer's time over ours (red: we lose; line: the middle half of the rounds)")
+    figure.suptitle("\n".join(lines), fontsize=8)
     figure.savefig(path)
 
 
-def _missed(row: Timing) -> bool:
-    return row.target is not None and row.ratio < row.target
+def _cell(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def _target(row: Timing) -> str:
+    if row.target is None:
+        return ""
+    return f"{row.target:g}x {'missed' if row.ratio < row.target else 'met'}"
+
+
+def _without_empty_columns(
+    columns: dict[str, Callable[[Any], str]], rows: Sequence[Any], text_columns: int
+) -> str:
+    shown = {name: cell for name, cell in columns.items() if any(map(cell, rows))}
+    cells = [[cell(row) for cell in shown.values()] for row in rows]
+    return table(list(shown), cells, text_columns) if rows else ""
 
 
 def table(header: list[str], cells: list[list[str]], text_columns: int) -> str:
@@ -100,9 +100,3 @@ def table(header: list[str], cells: list[list[str]], text_columns: int) -> str:
         return f"| {' | '.join(padded)} |"
 
     return "\n".join(map(line, [header, rule, *cells]))
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return name[1] if name else platform.machine()

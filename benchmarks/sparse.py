@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ascend_ops import sparse4to2_pack, sparse4to2_prune
+from torch_ascend_ops._runtime.npu import in_fractal_format
 
 from .harness import Call, Case, Contest
 
@@ -33,7 +34,7 @@ def _npu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor)
     dense = partial(
         torch_npu.npu_quant_matmul, x, pertoken_scale=x_scale, output_dtype=torch.bfloat16
     )
-    fractal = torch_npu.npu_format_cast(weight.T.contiguous(), torch_npu.Format.FRACTAL_NZ)
+    fractal = in_fractal_format(weight.T.contiguous())
     return {
         "npu_quant_matmul": partial(dense, weight.T, weight_scale),
         "npu_quant_matmul NZ": partial(dense, fractal, weight_scale),

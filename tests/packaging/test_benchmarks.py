@@ -1,0 +1,74 @@
+"""What a run of `python -m benchmarks` keeps and says. No test here depends on a time."""
+
+import json
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import conditions, pows, report
+from benchmarks.harness import Case, Contest, Timing
+
+
+def contest(device):
+    x = torch.ones(8, device=device)
+    peers = {"right": partial(x.mul, 2), "wrong": partial(x.mul, 3), "broken": partial(x.view, 3)}
+    return Contest(partial(x.add, x), peers)
+
+
+def raises(error, device):
+    raise error
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    def run(*cases):
+        monkeypatch.setattr(command, "OPS", ["pows"])
+        monkeypatch.setattr(pows, "CASES", cases)
+        threads = f"--threads={torch.get_num_threads()}"
+        return command.main(["--seconds=0", f"--out={tmp_path}", threads])
+
+    return run
+
+
+def test_failures_are_recorded_and_the_run_goes_on(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert run(Case("first", partial(raises, MemoryError("full"))), Case("second", contest)) == 1
+    saved = json.loads(next(tmp_path.glob("*.json")).read_text())
+    assert [(row["case"], row["peer"]) for row in saved["results"]] == [("second", "right")]
+    failed = [(each["case"], each["peer"]) for each in saved["failures"]]
+    assert failed == [("first", None), ("second", "wrong"), ("second", "broken")]
+    assert {"device", "torch", "torch-ascend-ops", "commit", "date"} <= saved["conditions"].keys()
+    printed = capsys.readouterr().out
+    assert "| second | right |" in printed
+    assert "FAILED: second, against wrong: AssertionError: ours disagrees" in printed
+    assert next(tmp_path.glob("*.md")).read_text() == printed
+    assert not list(tmp_path.glob("*.svg"))
+
+
+def test_no_run_is_overwritten_and_an_interrupted_one_keeps_its_cases(run, tmp_path):
+    for name in ("one", "two"):
+        with pytest.raises(KeyboardInterrupt):
+            run(Case(name, contest), Case("stopped", partial(raises, KeyboardInterrupt())))
+    saved = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
+    assert [each["results"][0]["case"] for each in saved] == ["one", "two"]
+
+
+def test_a_busy_machine_is_mentioned(monkeypatch):
+    readings = iter([(0, 0), (10, 0.1), (20, 10.1), (30, 10.2)])  # Seconds: ours, and others'.
+    monkeypatch.setattr(conditions.LoadMeter, "_read", lambda _: next(readings))
+    monkeypatch.setattr(conditions.os, "cpu_count", lambda: 2)
+    meter = conditions.LoadMeter()
+    assert meter.warning() is None
+    assert "in 1 of 2 cases" in meter.warning()
+    assert "in 1 of 3 cases" in meter.warning()
+
+
+@pytest.mark.parametrize(("ratio", "red"), [(0.8, True), (1.2, False)])
+def test_the_chart_shows_a_loss_in_red(tmp_path, ratio, red):
+    pytest.importorskip("matplotlib")
+    row = Timing("case", "peer", 1, ratio, 0.1, 0.1, ratio, (0.7, 1.3), None, None, None)
+    report.draw_chart([row], "conditions", tmp_path / "chart.svg")
+    assert ("#d62728" in (tmp_path / "chart.svg").read_text()) == red
