@@ -11,6 +11,7 @@ Tests marked `kernels` also run on each narrower instruction set. `--build aarch
 
 import contextlib
 import functools
+import importlib.util
 import os
 import platform
 from typing import NamedTuple
@@ -132,3 +133,12 @@ def device(target, backend):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiler_that_works():
+    """Under torch_npu, Inductor needs triton-ascend even for CPU tensors. AOTAutograd does not."""
+    with pytest.MonkeyPatch.context() as patch:
+        if importlib.util.find_spec("torch_npu") and not importlib.util.find_spec("triton"):
+            patch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+        yield

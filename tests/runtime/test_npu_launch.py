@@ -1,171 +1,147 @@
-"""The NPU launch logic, with a stand-in for torch_npu and the sim library in the npu one's place.
+"""Launches under the real torch_npu. All but the last two tests need a card, real or virtual."""
 
-This shows what is called, and in which order. It cannot show that a card agrees.
-"""
-
-import contextlib
-import struct
+import math
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.softmax.oracle import assert_step, make_state
-from torch_ascend_ops import sim
-from torch_ascend_ops._runtime import launch as launch_module
-from torch_ascend_ops._runtime import libraries
-from torch_ascend_ops._runtime import npu as npu_module
+from torch_ascend_ops import sparse4to2_pack, sparse4to2_prune
+from torch_ascend_ops._runtime import libraries, npu
 
 ascend = torch.ops.ascend
-ND, FRACTAL_NZ = 2, 29
+on_npu = pytest.mark.backends("npu")
 
 
-class StandIn:
-    """torch_npu's few calls, as its source has them, and the library that they lead to."""
-
-    def __init__(self):
-        self.chip, self.current, self.streams = "Ascend910B3", 0, {0: 0x100, 1: 0x200}
-        self.queues = {0: [], 1: []}  # Torch ops that the host has not yet submitted.
-        self.formats, self.launches, self.tensors = {}, [], []
-        self.library = libraries.loaded["sim"]
-        self.npu = SimpleNamespace(device=self.on_card, get_device_properties=self.properties)
-        self._C = SimpleNamespace(_npu_getCurrentRawStream=self.raw_stream)
-
-    @contextlib.contextmanager
-    def on_card(self, index):
-        previous, self.current = self.current, index
-        try:
-            yield
-        finally:
-            self.current = previous
-
-    def properties(self, index):
-        return SimpleNamespace(
-            name=self.chip, vector_core_num=40, cube_core_num=20, L2_cache_size=192 << 20
-        )
-
-    def raw_stream(self, index):
-        queue = self.queues[self.current]  # The current card's, whichever stream is asked for.
-        while queue:
-            queue.pop(0)()
-        return self.streams[index]
-
-    def get_npu_format(self, tensor):
-        return FRACTAL_NZ if tensor.data_ptr() in self.formats else ND
-
-    def npu_format_cast(self, tensor, target):
-        assert target == ND
-        return self.formats[tensor.data_ptr()].clone()
-
-    def in_fractal_format(self, values):
-        scrambled = values.flip(0)
-        self.formats[scrambled.data_ptr()] = values
-        return scrambled
-
-    def __getattr__(self, name):
-        return getattr(self.library, name)
-
-    def run(self, entry, args, device):
-        cores, cube_cores, _, _, stream, workspace = struct.unpack("qqqqqP", device)
-        self.launches.append((self.current, stream, cores, cube_cores))
-        with sim._launching(self.library, self.tensors, workspace=bool(workspace)):
-            self.library.run(entry, args, device)
-
-
-@pytest.fixture
-def npu(monkeypatch):
-    """CPU tensors pass for tensors on npu:1, while npu:0 is current."""
-    stand_in = StandIn()
-
-    def tell_the_model(entry, args, tensors):
-        stand_in.tensors = [tensor for tensor in tensors if tensor is not None]
-        npu_module.launch(entry, args, tensors)
-
-    monkeypatch.setitem(launch_module.LAUNCHERS, "npu", tell_the_model)
-    monkeypatch.setitem(launch_module.kernels, "npu", None)
-    del launch_module.kernels["npu"]
-    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 1)
-    monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
-    monkeypatch.setitem(libraries.loaded, "npu", stand_in)
-    npu_module._chip.cache_clear()
-    yield stand_in
-    npu_module._chip.cache_clear()
-
-
-def on_npu(op, *args, **options):
-    """Runs the kernel that is registered for NPU tensors."""
-    keys = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
-    return op.default.redispatch(keys, *args, **options)
-
-
-def test_each_launch_takes_the_tensors_card_and_its_current_stream(npu):
-    x = torch.randn(400, 700)
-    with sim.record(cube_cores=20) as recorded:
-        assert_step(on_npu(ascend.softmax_flashv2, x), x)
-    npu.streams[1] = 0x300
-    on_npu(ascend.softmax_flashv2, x[:1])
-    assert npu.launches == [(1, 0x200, 40, 20), (1, 0x300, 40, 20)]
-    assert recorded[0].cores == 40
-    assert npu.current == 0
-
-
-def test_queued_torch_ops_are_submitted_first(npu):
-    x, values = torch.zeros(4, 9), torch.randn(4, 9)
-    npu.queues[1].append(lambda: x.copy_(values))
-    assert_step(on_npu(ascend.softmax_flashv2, x), values)
-
-
-def test_fractal_tensors_are_converted(npu):
-    values = torch.randn(4, 9)
-    assert_step(on_npu(ascend.softmax_flashv2, npu.in_fractal_format(values)), values)
-
-    before = values, *make_state((4,), "plain", values.dtype, "cpu")
-    tensors = npu.in_fractal_format(values), before[1].clone(), before[2].clone()
-    assert_step((*tensors, on_npu(ascend.softmax_flashv2_, *tensors)), *before)
-
-
-def test_a_failed_launch_raises_and_restores_the_card(npu, monkeypatch):
-    launching = sim._launching  # With no memory made known to it, the model fails the kernel.
-    monkeypatch.setattr(
-        sim, "_launching", lambda library, _, **flag: launching(library, [], **flag)
+def attention_of(query, key, value):
+    return torch.nn.functional.scaled_dot_product_attention(
+        query.double(), key.double(), value.double(), enable_gqa=True
     )
-    with pytest.raises(RuntimeError, match="backend: kernel softmax_flashv2 gave error"):
-        on_npu(ascend.softmax_flashv2, torch.ones(2, 3))
-    assert npu.current == 0
 
 
-def test_a_null_stream_is_refused(npu):
-    npu.streams[1] = 0
-    with pytest.raises(RuntimeError, match="no current stream for npu:1"):
-        on_npu(ascend.softmax_flashv2, torch.ones(2, 3))
-    assert not npu.launches
+@on_npu
+def test_a_launch_takes_the_tensors_card_and_that_cards_current_stream(device):
+    other = torch.device("npu", torch.npu.device_count() - 1)
+    values, stream = torch.randn(40, 70), torch.npu.Stream(other)
+    source = values.to(other)
+    stream.wait_stream(torch.npu.current_stream(other))
+    with torch.npu.stream(stream), torch.npu.device(0):
+        outputs = ascend.softmax_flashv2(source + 0)
+        assert torch.npu.current_device() == 0
+        assert_step([output.cpu() for output in outputs], values)
 
 
-@pytest.mark.parametrize("chip", ["Ascend910B", "Ascend910ProB", "Ascend310P3", "Ascend950PR_9599"])
-def test_other_chips_are_refused(npu, chip):
-    npu.chip = chip
-    with pytest.raises(RuntimeError, match=f"npu:1 is an {chip}, .* built for Atlas A2 and A3"):
-        on_npu(ascend.softmax_flashv2, torch.ones(2, 3))
-    assert not npu.launches
+@on_npu
+def test_a_fractal_tensor_is_updated_in_place(device):
+    before = torch.randn(20, 40).half(), *make_state((20,), "plain", torch.float16, "cpu")
+    x, *state = (tensor.to(device) for tensor in before)
+    x = npu.in_fractal_format(x)
+    exp_max = ascend.softmax_flashv2_(x, *state)
+    assert int(npu.torch_npu().get_npu_format(x)) == 29
+    assert_step([tensor.cpu() for tensor in (x, *state, exp_max)], *before)
 
 
-@pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend910B2C", "Ascend910B4-1", "Ascend910_9362"])
-def test_a2_and_a3_are_accepted(npu, chip):
-    npu.chip = chip
-    assert on_npu(ascend.softmax_flashv2, torch.ones(2, 3))[1].tolist() == [[3], [3]]
+@on_npu
+def test_a_workspace_outlives_the_call_that_allocated_it(device):
+    """One long row is summed by many cores, whose parts meet in a workspace."""
+    values = torch.randint(-9, 9, (8, 300_000)).float()
+    rows = values.to(device)
+    sums = []
+    for row in rows:
+        sums.append(ascend.reduce_sum(row, 0))
+        torch.full((512,), math.nan, device=device)  # Takes the block that was just freed.
+    assert torch.stack(sums).tolist() == values.sum(1).tolist()
 
 
-def test_a_missing_or_broken_library_says_what_to_do(npu, monkeypatch, tmp_path):
-    monkeypatch.delitem(libraries.loaded, "npu")
+@on_npu
+@pytest.mark.parametrize(("cubes", "vectors"), [(3, 5), (2, 40), (20, 2)])
+def test_ops_work_within_a_streams_core_limits(device, cubes, vectors):
+    """The virtual card refuses a launch that is over them."""
+    x, qkv = torch.randn(300, 700), torch.randn(3, 2, 4, 150, 64).half()
+    ints, weight = torch.randint(-9, 9, (2, 300, 512), dtype=torch.int8)
+    weight, ones = sparse4to2_prune(weight), torch.ones(300)
+    stream = torch.npu.Stream(device)
+    torch.npu.set_stream_limit(stream, cubes, vectors)
+    try:
+        with torch.npu.stream(stream):
+            assert_step([y.cpu() for y in ascend.softmax_flashv2(x.to(device))], x)
+            assert torch.equal(ascend.argmax(x.to(device), 0).cpu(), x.argmax(0))
+            operands = (t.to(device) for t in (ints, *sparse4to2_pack(weight), ones, ones))
+            product = ascend.sparse4to2_quant_matmul(*operands, out_dtype=torch.float32).cpu()
+            out = ascend.fused_attention(*qkv.to(device))[0].cpu()
+    finally:
+        torch.npu.reset_stream_limit(stream)
+    assert torch.equal(product, ints.float() @ weight.float().T)
+    torch.testing.assert_close(out.double(), attention_of(*qkv), atol=2e-3, rtol=2e-3)
+
+
+@on_npu
+@pytest.mark.parametrize("page", [16, 600])  # The longer cache is split between cores.
+def test_captured_decoding_replays_with_new_lengths_and_pages(device, page):
+    query = torch.randn(3, 4, 1, 64).half()
+    keys, values = torch.randn(2, 6, 2, page, 64).half()
+    table, lengths = torch.zeros(3, 2, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
+    placed = [tensor.to(device) for tensor in (query, keys, values, lengths, table)]
+
+    def decode():
+        return ascend.fused_attention(*placed[:3], key_ends=placed[3], block_table=placed[4])[0]
+
+    decode()
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        out = decode()
+    for lengths, wild_page in (
+        ([1, page, 2 * page], False),
+        ([page + 3, 2, 7], False),
+        ([-1, 5, 2 * page + 1], False),
+        ([2**31 - 1, page + 1, 9], True),
+    ):
+        query, table = torch.randn_like(query), torch.randperm(6, dtype=torch.int32).view(3, 2)
+        if wild_page:
+            table[1:, 1] = 1 << 30  # Sequence 2 is too short to reach it.
+        for i, new in ((0, query), (3, torch.tensor(lengths)), (4, table)):
+            placed[i].copy_(new)
+        graph.replay()
+        for n, (length, actual) in enumerate(zip(lengths, out.cpu().double(), strict=True)):
+            used = table[n, : -(-length // page)]
+            if not 0 <= length <= 2 * page or used.max() > 5:
+                assert actual.isnan().all()
+                continue
+            rows = (
+                cache[used].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (keys, values)
+            )
+            torch.testing.assert_close(actual, attention_of(query[n], *rows), atol=2e-3, rtol=2e-3)
+
+
+@on_npu
+def test_the_first_ops_give_no_warning(device):
+    """torch_npu gives its warnings once, so this needs a new process."""
+    code = f"""
+import sys, warnings, torch
+from torch_ascend_ops._diagnostics.cases import cases
+first = {{(case.op, case.inputs[0].dtype): case for case in reversed(cases())}}.values()
+placed = [[tensor.to("{device}") for tensor in case.inputs] for case in first]
+warnings.simplefilter("error")
+print("our turn", file=sys.stderr)
+for case, inputs in zip(first, placed):
+    case.run(*inputs)
+torch.npu.synchronize()
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "warn" not in result.stderr.partition("our turn")[2].lower()
+
+
+def test_a_missing_or_broken_library_says_what_to_do(monkeypatch, tmp_path):
+    monkeypatch.delitem(libraries.loaded, "npu", raising=False)
     monkeypatch.setattr(libraries, "_FOLDER", tmp_path)
     (tmp_path / "missing.json").write_text('{"npu": "set ASCEND_HOME_PATH"}')
     with pytest.raises(RuntimeError, match=r"npu backend .* is not built: set ASCEND_HOME_PATH"):
-        on_npu(ascend.softmax_flashv2, torch.ones(2, 3))
+        libraries.loaded["npu"]
     (tmp_path / "libascend_ops_npu.so").write_text("not a library")
     with pytest.raises(RuntimeError, match=r"does not load .* source CANN's set_env\.sh"):
-        on_npu(ascend.softmax_flashv2, torch.ones(2, 3))
+        libraries.loaded["npu"]
 
 
 def test_importing_loads_no_library():

@@ -1,0 +1,69 @@
+"""Takes bisheng's arguments, and compiles for the host model with the host's compiler.
+
+The files are the ones that a card would get, <<<>>> included, under the model's strict rules.
+"""
+
+import os
+import runpy
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+LIBRARIES = ROOT / "build/virtual_card/package/torch_ascend_ops/_lib"
+ARCH = "--npu-arch=dav-2201"
+COMPILER = [*shlex.split(os.environ.get("CXX") or "c++"), "-ffp-contract=off"]
+
+
+def run(*command):
+    result = subprocess.run([*COMPILER, *command], stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode:
+        sys.exit(result.returncode)
+    return result.stdout
+
+
+def main(arguments, scratch):
+    flags, sources, output, language = [], [], "a.out", None
+    for word in arguments:
+        if word == "-x":
+            language = next(arguments)
+        elif word == "-o":
+            output = next(arguments)
+        elif word in ("-I", "-D", "-include", "-Xlinker"):
+            flags += [word, next(arguments)]
+        elif word.startswith("-"):
+            flags.append(word)
+        else:
+            sources.append((word, language == "asc" or word.endswith(".asc")))
+    if any(is_kernel for _, is_kernel in sources) and ARCH not in flags:
+        sys.exit(f"bisheng: Ascend C needs {ARCH}")
+    # The time goes into the model's library, so optimising the kernels would only slow the build.
+    flags = [flag for flag in flags if flag not in (ARCH, "-O2")]
+    translate = runpy.run_path(str(ROOT / "python/ops/_jit/translate.py"))["translate"]
+    inputs = []
+    for number, (source, is_kernel) in enumerate(sources):
+        if is_kernel:
+            model = (
+                f"-I{ROOT / 'csrc/sim/include'}",
+                "-DASCEND_SIM_TRANSLATED",
+                "-D__NPU_ARCH__=2201",
+                "-DASCEND_OPS_STRICT=1",
+            )
+            text = run("-E", *flags, *model, "-x", "c++", source)
+            source = Path(scratch, f"{number}.ii")
+            source.write_text(translate(text))
+        inputs.append(source)
+    runtime = (
+        f"-L{LIBRARIES}",
+        f"-Wl,-rpath,{LIBRARIES}",
+        "-lascend_ops_model",
+        "-Wl,--no-undefined",
+    )
+    print(run(*inputs, *flags, *(() if "-c" in flags else runtime), "-o", output), end="")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(iter(sys.argv[1:]), folder)

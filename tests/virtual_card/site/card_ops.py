@@ -1,0 +1,196 @@
+"""torch's own ops on the virtual card: their CPU kernels, run in stream order.
+
+torch_npu keeps what needs no kernel of the vendor's: allocation, views, streams and autograd, and
+its fallback for the ops that a card lacks too.
+"""
+
+import functools
+import warnings
+
+import card_runtime
+import torch
+from card_memory import View, allocate_in_format
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+_library = torch.library.Library("aten", "IMPL"), torch.library.Library("npu", "IMPL")
+_KEPT = {
+    *("empty", "empty_strided", "empty_like", "new_empty_strided", "resize_", "resize_as_", "set_"),
+    *("_to_copy", "contiguous", "record_stream", "is_pinned", "_pin_memory", "is_set_to"),
+    *("get_npu_format", "get_storage_size", "empty_with_format", "unsafe_empty_with_format"),
+}
+_TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}  # They cannot be rehearsed on zeros.
+# The host has to wait for these, as on a card; the last because they use the CPU's generator.
+_AT_ONCE = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.nondeterministic_seeded,
+}
+
+
+def install():
+    own = {
+        "aten::copy_": copy_,
+        "npu::npu_format_cast": format_cast,
+        "npu::npu_quant_matmul": quant_matmul,
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        implemented = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
+        for name in implemented:
+            namespace, _, rest = name.partition("::")
+            base, _, overload = rest.partition(".")
+            if namespace not in ("aten", "npu") or base in _KEPT:
+                continue
+            # torch_npu registers a few kernels for ops that do not exist.
+            op = getattr(getattr(getattr(torch.ops, namespace), base, 0), overload or "default", 0)
+            if op and not op.is_view and torch.Tag.inplace_view not in op.tags:
+                kernel = own.get(name) or functools.partial(
+                    run if namespace == "aten" else lack, op
+                )
+                _library[namespace == "npu"].impl(rest, kernel, "PrivateUse1")
+        if hasattr(torch.library, "get_kernel"):  # From torch 2.9.
+            for op in (aten.empty.memory_format, aten.empty_strided.default):
+                kernel = functools.partial(junk, torch.library.get_kernel(op, "PrivateUse1"))
+                _library[0].impl(op, kernel, "PrivateUse1", with_keyset=True)
+
+
+def lack(op, *args, **kwargs):
+    raise NotImplementedError(f"the virtual card lacks the vendor's kernel for {op}")
+
+
+def junk(allocate, keys, *args, **kwargs):
+    """A block that the caching allocator hands out again would hold its last, plausible values."""
+    tensor = allocate.call_boxed(keys, *args, **kwargs)
+    card_runtime.fill_with_junk(tensor)
+    return tensor
+
+
+def format_cast(tensor, acl_format, **_):
+    return copy_(allocate_in_format(tensor, acl_format), tensor)
+
+
+def quant_matmul(x, weight, scale, *, pertoken_scale, output_dtype):
+    """As the benchmark calls it. torch_npu passes the type as torch's number for it."""
+    dtype = {5: torch.float16, 15: torch.bfloat16}[output_dtype]
+    return (torch.mm(x.int(), weight.int()) * scale * pertoken_scale[:, None]).to(dtype)
+
+
+def copy_(to, source, non_blocking=False):
+    source.expand_as(to)
+    host = next((tensor for tensor in (to, source) if tensor.is_cpu), None)
+    card = source.device if to.is_cpu else to.device
+    between_cards = host is None and source.device != card
+    if between_cards:
+        _wait(source.device)
+    write = to.data.copy_ if to.is_cpu else View(to).write
+    read = source.detach if source.is_cpu else View(source).read
+    card_runtime.submit("copy_", card, lambda: write(read()))
+    if between_cards or (host is not None and not (non_blocking and host.is_pinned())):
+        _wait(card)
+    return to
+
+
+def run(op, *args, **kwargs):
+    card, written = _card_of(op, args, kwargs), _written(op, args, kwargs)
+    if "device" in kwargs:
+        kwargs |= {"device": torch.device("cpu"), "pin_memory": None}
+    if generator := kwargs.get("generator"):
+        kwargs["generator"] = _on_host(generator)
+    if at_once := _needs_values(op, args):
+        _wait(card)
+
+    # A rehearsal on the CPU gives shapes and errors. It runs on zeros, unless it needs the values.
+    with card_runtime.plain_torch():
+        doubles = {id(t): _double(t, at_once) for t in _tensors(args, kwargs)}
+        trial_args, trial_kwargs = tree_map_only(Tensor, lambda t: doubles[id(t)], (args, kwargs))
+        trial = op(*trial_args, **trial_kwargs)
+    originals = {id(doubles[id(tensor)]): tensor for tensor in written}
+    for tensor in written:
+        if tensor.shape != doubles[id(tensor)].shape:
+            tensor.resize_(doubles[id(tensor)].shape)
+
+    def output(value):
+        if id(value) in originals:
+            return originals[id(value)]
+        if op is aten.clone.default:
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=card)
+        return torch.empty(value.shape, dtype=value.dtype, device=card)
+
+    result = tree_map_only(Tensor, output, trial)
+    targets = [View(tensor) for tensor in _tensors(result, written)]
+    if at_once:
+        values = _tensors(trial, [doubles[id(tensor)] for tensor in written])
+        work = functools.partial(_store, targets, values)
+    else:
+        places = tree_map_only(Tensor, _place, (args, kwargs))
+        work = functools.partial(_compute, op, places, targets)
+    card_runtime.submit(str(op), card, work)
+    return result
+
+
+def _compute(op, places, targets):
+    args, kwargs = tree_map_only(View, View.read, places)
+    _store(targets, _tensors(op(*args, **kwargs), _written(op, args, kwargs)))
+
+
+def _store(targets, values):
+    for target, value in zip(targets, values, strict=True):
+        if value.data_ptr() != target.address:
+            target.write(value)
+
+
+def _place(tensor):
+    return tensor.detach().clone() if tensor.is_cpu else View(tensor)
+
+
+def _double(tensor, with_values):
+    if tensor.is_cpu or with_values:
+        return (tensor if tensor.is_cpu else View(tensor).read()).clone()
+    zeros = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    zeros.untyped_storage().fill_(0)
+    return zeros
+
+
+def _tensors(*trees):
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def _written(op, args, kwargs):
+    return _tensors(
+        [
+            args[i] if i < len(args) else kwargs.get(argument.name)
+            for i, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+    )
+
+
+def _card_of(op, args, kwargs):
+    """Also refuses tensors from two devices."""
+    any_from_host = op.overloadpacket.__name__ in _TAKE_CPU_INDICES
+    tensors = [t for t in _tensors(args, kwargs) if not t.is_cpu or (t.dim() and not any_from_host)]
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {devices}")
+    return kwargs.get("device") or devices.pop()
+
+
+def _needs_values(op, args):
+    if op is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
+    divides_integers = op.overloadpacket.__name__.rstrip("_") in _DIVISIONS and any(
+        not tensor.is_floating_point() for tensor in _tensors(args[1:])
+    )
+    return divides_integers or not _AT_ONCE.isdisjoint(op.tags)
+
+
+@functools.cache
+def _on_host(generator):
+    return torch.Generator().manual_seed(generator.initial_seed())
+
+
+def _wait(card):
+    torch.npu.current_stream(card).synchronize()
