@@ -93,8 +93,10 @@ inline Problem MakeProblem(const AttentionProblem& given) {
   p.align_ends = given.align_ends != 0;
   p.scale = static_cast<float>(given.scale);
   if (given.softcap > 0) {
-    p.softcap = static_cast<float>(given.softcap);
-    p.scale_over_cap = static_cast<float>(given.scale / given.softcap);
+    // Further out, a cap changes no probability but would leave float's range.
+    const double softcap = Lesser(Greater(given.softcap, 1e-18), 1e18);
+    p.softcap = static_cast<float>(softcap);
+    p.scale_over_cap = static_cast<float>(given.scale / softcap);
   }
   return p;
 }

@@ -148,10 +148,15 @@ class Scores {
     const GlobalTensor<M> row =
         RowOf<M>(p_.mask, sequence.query_batch, tile.head, sequence.first_query + tile.query);
     LocalTensor<M> mask = masks_.template AllocTensor<M>();
+    const bool one_row = p_.mask.token_stride == 0;  // As in a mask of padded keys.
     Load(mask, row[sequence.first_slot + tile.key],
-         {tile.rows, tile.keys, p_.mask.token_stride, tile.pitch});
+         {one_row ? 1 : tile.rows, tile.keys, p_.mask.token_stride, tile.pitch});
     masks_.EnQue(mask);
     mask = masks_.template DeQue<M>();
+    if (one_row) {
+      const uint32_t words = tile.pitch * sizeof(M) / sizeof(int32_t);
+      ExtendRows(mask.template ReinterpretCast<int32_t>(), tile.rows * words, words, 0);
+    }
     if constexpr (sizeof(M) == 1) {
       const LocalTensor<half> set = work_.ReinterpretCast<half>();
       AscendC::Cast(set, mask, AscendC::RoundMode::CAST_NONE, count);

@@ -59,6 +59,9 @@ BRANCHES = {
     "heads packed with several queries": lambda: make([3], [90], heads=50, sinks=torch.randn(50)),
     "a boolean mask and all else": lambda: with_everything(100, 600, torch.bool),
     "a 16-bit mask, on the widest": lambda: with_everything(70, 300, torch.float16, width=256),
+    "one row of mask for all queries": lambda: make(
+        [37], [601], mask=torch.rand(1, 1, 1, 601) < 0.5
+    ),
     "a float mask, on splits": lambda: with_everything(5, 2100, torch.float32),
     "as many splits as there can be": lambda: decoding([32_768, 1025, 7], page=128, width=8),
     "splits of several blocks": lambda: make([16], [5000], value_width=136),
@@ -93,8 +96,12 @@ def test_keys_that_outgrow_l2_are_taken_a_few_heads_at_a_time(device):
 
 
 @on_ascend
-def test_a_huge_soft_cap_changes_nothing(device):
-    check(make([20], [40], softcap=1e6), device)
+@pytest.mark.parametrize("softcap", [1e-60, 1e6, 1e60])
+def test_extreme_soft_caps(device, softcap):
+    problem = make([20], [40], softcap=softcap)
+    check_nan_only_in(
+        slice(0), (t.cpu() for t in fused(to_device(problem, device))), formula(problem)
+    )
 
 
 @on_ascend

@@ -132,7 +132,6 @@ class VectorCore {
     const GlobalTensor<float> from = ProductsAt(t_, block_, slot)[mine.first * t_.block_keys];
     Fetch(from, all, 0);
     for (uint32_t row = 0; row < mine.count; row += most) {
-      Fetch(from, all, row + most);
       const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
       LocalTensor<float> x = inputs_.template DeQue<float>();
       scores_.Scale(x, rows * pitch);
@@ -140,6 +139,7 @@ class VectorCore {
         scores_.Bias(x[runs.Row() * pitch], step.task.sequence,
                      {runs.Head(), runs.Query(), step.key, runs.Rows(), step.keys, pitch});
       }
+      Fetch(from, all, row + most);  // Not sooner, or this chunk's mask would queue behind it.
       SoftmaxFlashV2(x, x, State(step, slot, row), scratch_,
                      MakeSoftmaxTiling({rows, pitch, step.keys, TileLayout::kNd}, sizeof(float)));
       LocalTensor<T> y = outputs_.template AllocTensor<T>();
@@ -178,8 +178,9 @@ class VectorCore {
   }
 
   // Stores lse. Leaves a block for each row in `inverse`, and in `seen`: 0 if its sum is, else 1.
-  __aicore__ inline void FinishState(const Step& step, const Rows& mine,
-                                     const SoftmaxState& state, const LocalTensor<float>& inverse, const LocalTensor<int32_t>& seen) {
+  __aicore__ inline void FinishState(const Step& step, const Rows& mine, const SoftmaxState& state,
+                                     const LocalTensor<float>& inverse,
+                                     const LocalTensor<int32_t>& seen) {
     constexpr uint32_t kColumn = kCoreRows * kBlockFloats;  // It lies behind the blocks.
     if (IsBad(step.task)) {
       AscendC::Duplicate(state.sum, __builtin_nanf(""), mine.count);

@@ -214,14 +214,18 @@ template <typename Core>
 __aicore__ inline void RunSteps(Core& core, const Tiling& tiling, int64_t block) {
   StepWalk walk(tiling, block);
   Step steps[kSlots];
-  int64_t begun = 0, ended = 0;
-  for (; walk.Next(steps[begun % kSlots]); ++begun) {
-    core.Begin(steps[begun % kSlots], begun % kSlots);
-    if (begun < kLag) continue;
-    core.End(steps[ended % kSlots], ended % kSlots);
-    ++ended;
+  bool more = true;
+  for (int64_t begun = 0, ended = 0; more || ended < begun;) {
+    more = more && walk.Next(steps[begun % kSlots]);
+    if (more) {
+      core.Begin(steps[begun % kSlots], begun % kSlots);
+      ++begun;
+    }
+    if (begun - ended > (more ? kLag : 0)) {
+      core.End(steps[ended % kSlots], ended % kSlots);
+      ++ended;
+    }
   }
-  for (; ended < begun; ++ended) core.End(steps[ended % kSlots], ended % kSlots);
 }
 
 }  // namespace ascend_ops::attention::forward
