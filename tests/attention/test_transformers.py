@@ -97,7 +97,7 @@ def test_a_generation_through_the_ascend_kernel(pretrained):
     model, inputs = using("ascend"), encode(PROMPTS[:2])
     with use_backend("sim"), sim.record() as launches:
         ours = generate(model, inputs, tokens=3)
-    assert len(launches) >= 3 * model.config.num_hidden_layers
+    assert len(launches) == 3 * model.config.num_hidden_layers
     assert_same(ours, generate(using("sdpa"), inputs, tokens=3))
 
 

@@ -73,3 +73,12 @@ def test_the_loop_on_a_real_layer(distilgpt2_layer, device):
         with_gradients([causal_attention(*ours, tile=32)], ours),
         with_gradients([F.scaled_dot_product_attention(*exact, is_causal=True)], exact),
     )
+
+
+@pytest.mark.download
+def test_paged_serving_gives_the_tokens_of_generate():
+    pytest.importorskip("transformers")
+    command = [sys.executable, EXAMPLES / "paged_serving.py", "--tokens=12"]
+    output = subprocess.check_output(command, text=True, timeout=300)
+    assert "Paris" in output
+    assert "3 of 3 answers" in output
