@@ -3,6 +3,7 @@
 
 #include "sim/core.h"
 #include "sim/global_memory.h"
+#include "sim/lanes.h"
 
 namespace ascend_ops::sim {
 namespace {
@@ -38,9 +39,35 @@ Bursts BurstsOf(const DataCopyParams& params, int64_t gap) {
   return {params.blockCount, params.blockLen * kBlockBytes, (params.blockLen + gap) * kBlockBytes};
 }
 
-void Store(Core& core, const Global& dst, const Bursts& bursts, const Local& src,
-           int64_t src_pitch) {
-  core.CheckOperand("src", src, Memory::kUb, kBlockBytes);
+// The bytes that a unit of blockLen and dstGap stands for, in a copy to this memory.
+int64_t UnitOf(Memory dst) {
+  return dst == Memory::kBias ? 64 : dst == Memory::kScales ? 128 : kBlockBytes;
+}
+
+// From L1 to the bias table or to Fixpipe's buffer.
+void CopyToTable(Core& core, const Local& dst, const Local& src, const DataCopyParams& params) {
+  constexpr int kBytesPerCycle = 32;
+  const bool bias = dst.memory == Memory::kBias;
+  bias ? CheckType(dst.type, {Type::kInt32, Type::kFloat}) : CheckType(dst.type, {Type::kUint64});
+  if (params.blockCount > 1) {
+    Fail(Rule::kUndocumented, {"the vendor's page contradicts itself on the gaps; copy one run"});
+  }
+  core.CheckOperand("dst", dst, dst.memory, UnitOf(dst.memory));
+  core.CheckOperand("src", src, Memory::kL1, kBlockBytes);
+  const int64_t bytes = params.blockLen * UnitOf(dst.memory);
+  core.Issue(bias ? PIPE_MTE1 : PIPE_FIX, bytes / kBytesPerCycle);
+  const Bytes from = core.Read(src, 0, bytes);
+  if (src.type == dst.type) return core.Write(dst, 0, bytes).CopyFrom(from, bytes);
+  const Bytes to = core.Write(dst, 0, 2 * bytes);
+  for (int64_t i = 0; i < bytes / 2; ++i) {
+    SetElement<float>(to.data, i, Element<Half>(from.data, i));
+    SetElement<uint32_t>(to.poison, i, Element<uint16_t>(from.poison, i) ? UINT32_MAX : 0);
+  }
+}
+
+void Store(Core& core, const Global& dst, const Bursts& bursts, const Local& src, int64_t src_pitch,
+           Memory memory = Memory::kUb) {
+  core.CheckOperand("src", src, memory, kBlockBytes);
   core.Issue(PIPE_MTE3, kInstructionCycles);
   for (int64_t i = 1; i < bursts.count; ++i) core.Read(src, i * src_pitch, bursts.bytes);
   StoreBursts(core, dst, bursts, core.Read(src, 0, bursts.bytes), src_pitch);
@@ -48,12 +75,20 @@ void Store(Core& core, const Global& dst, const Bursts& bursts, const Local& src
 
 }  // namespace
 
-DataCopyParams WholeBlocks(const Call& call, int64_t bytes) {
+DataCopyParams WholeBlocks(const Call& call, Memory dst, int64_t bytes) {
   Enter(call);
-  if (bytes % kBlockBytes) {
-    Fail(Rule::kField, {"the count makes ", bytes, " bytes, which would be rounded down to 32"});
+  const int64_t unit = UnitOf(dst);
+  if (bytes % unit) {
+    Fail(Rule::kField,
+         {"the count makes ", bytes, " bytes, which would be rounded down to ", unit});
   }
-  return {1, bytes / kBlockBytes, 0, 0};
+  return {1, bytes / unit, 0, 0};
+}
+
+DataCopyExtParams InBytes(const Call& call, const DataCopyParams& params) {
+  Enter(call);
+  CheckFields(params);
+  return {params.blockCount, params.blockLen, params.srcGap, params.dstGap, 0};
 }
 
 void CopyBlocks(const Call& call, const Local& dst, const Global& src,
@@ -76,13 +111,16 @@ void CopyBlocks(const Call& call, const Global& dst, const Local& src,
   Core& core = Enter(call);
   if (!CheckFields(params)) return;
   CheckAligned(dst, SizeOf(dst.type));
-  Store(core, dst, BurstsOf(params, params.dstGap), src, BurstsOf(params, params.srcGap).pitch);
+  Store(core, dst, BurstsOf(params, params.dstGap), src, BurstsOf(params, params.srcGap).pitch,
+        src.memory == Memory::kL1 ? Memory::kL1 : Memory::kUb);
 }
 
 void CopyBlocks(const Call& call, const Local& dst, const Local& src,
                 const DataCopyParams& params) {
   Core& core = Enter(call);
   if (!CheckFields(params)) return;
+  if (UnitOf(dst.memory) != kBlockBytes) return CopyToTable(core, dst, src, params);
+  CheckType(src.type, {dst.type});
   core.CheckOperand("dst", dst, Memory::kUb, kBlockBytes);
   core.CheckOperand("src", src, Memory::kUb, kBlockBytes);
   const Bursts from = BurstsOf(params, params.srcGap);
@@ -141,62 +179,24 @@ void CopyBytes(const Call& call, const Global& dst, const Local& src,
         RoundUp(params.blockLen, kBlockBytes) + params.srcStride * kBlockBytes);
 }
 
-void CopyToNz(const Call& call, const Local& dst, const Global& src,
-              const AscendC::Nd2NzParams& params) {
-  Core& core = Enter(call);
-  constexpr int64_t kMaxRows = 16384;
-  CheckField("ndNum", params.ndNum, 0, kMaxBursts);
-  CheckField("nValue", params.nValue, 0, kMaxRows);
-  CheckField("dValue", params.dValue, 0, UINT16_MAX);
-  CheckField("srcNdMatrixStride", params.srcNdMatrixStride, 0, UINT16_MAX);
-  CheckField("srcDValue", params.srcDValue, 1, UINT16_MAX);
-  CheckField("dstNzC0Stride", params.dstNzC0Stride, 1, kMaxRows);
-  CheckField("dstNzNStride", params.dstNzNStride, 1, kMaxRows);
-  CheckField("dstNzMatrixStride", params.dstNzMatrixStride, 0, kMaxRows);
-  if (!params.nValue || !params.dValue) return;
-  const int size = SizeOf(src.type);
-  const Bursts rows{params.nValue, params.dValue * size, params.srcDValue * size};
-  for (int64_t matrix = 0; matrix < params.ndNum; ++matrix) {
-    Global from = src;
-    from.address += matrix * params.srcNdMatrixStride * size;
-    Local to = dst;
-    to.address += matrix * params.dstNzMatrixStride * size;
-    core.CheckOperand("dst", to, Memory::kL1, kBlockBytes);
-    core.Issue(PIPE_MTE2, kInstructionCycles);
-    const Bytes global = core.chip.global.Copy(core, from, rows, Kind::kRead);
-    LocalMemory& l1 = core.Use(Memory::kL1);
-    const int64_t strips = CeilDiv(rows.bytes, kBlockBytes);
-    const auto block_of = [&](int64_t row, int64_t strip) {
-      return row * params.dstNzNStride + strip * params.dstNzC0Stride;
-    };
-    core.CheckRange(to, 0, (block_of(rows.count - 1, strips - 1) + 1) * kBlockBytes);
-    for (int64_t row = 0; row < rows.count; ++row) {
-      for (int64_t strip = 0; strip < strips; ++strip) {
-        const int64_t block = to.address / kBlockBytes + block_of(row, strip);
-        if (l1.Wrote(block, UINT32_MAX))
-          Fail(Rule::kOverlap, {"the strides write one block twice"});
-        l1.Touch(block, UINT32_MAX, true);
-        const Bytes target = l1.At(block * kBlockBytes);
-        const int64_t bytes = std::min<int64_t>(kBlockBytes, rows.bytes - strip * kBlockBytes);
-        ReadGlobal(target, global, row * rows.pitch + strip * kBlockBytes, bytes);
-        if (bytes < kBlockBytes) (target + bytes).Fill(kBlockBytes - bytes, 0, 1);
-      }
-    }
-  }
-}
-
 void SetPadding(const Call& call, uint64_t bits, int size) {
   Core& core = Enter(call);
   core.pad_value = bits;
   core.pad_value_bytes = size;
 }
 
-void AddAtomically(const Call& call, Type type) {
+void SetAtomicElement(const Call& call, Type type) {
   Core& core = Enter(call);
-  CheckType(type, {Type::kInt16, Type::kInt32, Type::kHalf, Type::kBfloat, Type::kFloat});
-  core.atomic_add = type;
+  CheckType(type,
+            {Type::kInt8, Type::kInt16, Type::kInt32, Type::kHalf, Type::kBfloat, Type::kFloat});
+  core.atomic.type = type;
 }
 
-void StoreNormally(const Call& call) { Enter(call).atomic_add.reset(); }
+void StoreAtomically(const Call& call, Atomic operation, Type type) {
+  SetAtomicElement(call, type);
+  RunningCore().atomic.operation = operation;
+}
+
+void StoreNormally(const Call& call) { Enter(call).atomic = {}; }
 
 }  // namespace ascend_ops::sim

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "sim/global_memory.h"
+
 namespace ascend_ops::sim {
 namespace {
 
@@ -110,13 +112,42 @@ void Core::Barrier(pipe_t pipe) {
   if (pipe == PIPE_S) Fail(Rule::kField, {"there is no barrier for PIPE_S"});
   if (pipe == PIPE_ALL) {
     awaited_.fill(issued_);
+    unfenced_store = 0;
   } else {
     CheckPipe(pipe);
     Await(pipe, After(pipe));
   }
 }
 
+Signal Core::Announce() const {
+  Signal signal{{number, static_cast<Sequence>(log.size())}, other_cores};
+  Clock& own = signal.finished[number] = After(PIPE_S);
+  if (unfenced_store) own[PIPE_S] = unfenced_store - 1;
+  return signal;
+}
+
+void Core::Learn(const Signal& signal) {
+  for (const auto& [other, clock] : signal.finished) Merge(other_cores[other], clock);
+  log.back().after_other_cores.push_back(signal.sender);
+}
+
+// On a vector core, bisheng orders dependent vector instructions, and the scalar unit with every
+// other pipe. The credit is the least that such a flag gives: it is set right after `earlier`.
+bool Core::InsertCompilerSync(Sequence earlier) {
+  const Instruction& first = log[earlier - 1];
+  Instruction& second = log.back();
+  const bool scalar = first.pipe == PIPE_S || second.pipe == PIPE_S;
+  const bool vector = first.pipe == PIPE_V && second.pipe == PIPE_V;
+  if (!chip.grid.compiler_sync || id.cube || !(scalar || vector)) return false;
+  Clock finished = first.after;
+  finished[first.pipe] = earlier;
+  Await(second.pipe, finished);
+  Merge(second.after, finished);
+  return true;
+}
+
 void Core::Finish() const {
+  chip.global.Finish(*this);
   for (const Flag& flag : raised_) {
     const auto event = static_cast<AscendC::HardEvent>(flag.key / kEventIds);
     FailAt(flag.set_by, Rule::kFlag,
@@ -129,7 +160,12 @@ void Core::Finish() const {
               "PipeBarrier<PIPE_ALL>"});
     }
   }
-  if (atomic_add) FailAt(chip.grid.call, Rule::kFlag, {"SetAtomicAdd is left on"});
+  if (atomic.operation) FailAt(chip.grid.call, Rule::kFlag, {"atomic stores are left on"});
+  for (const UnitFlag& flag : cube.unit_flags) {
+    if (!flag.full) continue;
+    FailAt(log[flag.changed_after[PIPE_M] - 1].call, Rule::kFlag,
+           {"leaves unit flags set that no Fixpipe with unitFlag 3 clears"});
+  }
   if (vector.mask.counter_mode) {
     FailAt(chip.grid.call, Rule::kFlag, {"SetMaskCount is left on; end with SetMaskNorm"});
   }

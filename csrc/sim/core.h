@@ -20,6 +20,14 @@ namespace ascend_ops::sim {
 class GlobalMemory;
 class Scheduler;
 
+using Clocks = std::map<int, Clock>;  // By the core's number.
+
+// A message through global memory: its sender, and what had finished on each core by then.
+struct Signal {
+  InstructionId sender;
+  Clocks finished;
+};
+
 // What the cores of one launch share.
 struct Chip {
   const Grid& grid;
@@ -50,6 +58,12 @@ class Core {
   void RaiseFlag(AscendC::HardEvent event, int id);
   void AwaitFlag(AscendC::HardEvent event, int id);
   void Barrier(pipe_t pipe);
+  // What a core learns by seeing the effect of the latest instruction, a scalar one.
+  Signal Announce() const;
+  // Makes the latest instruction, a scalar one, wait for `signal` and learn what it knew.
+  void Learn(const Signal& signal);
+  // Orders the latest instruction after `earlier`, if bisheng would do so by itself.
+  bool InsertCompilerSync(Sequence earlier);
   // The checks for the end of the kernel.
   void Finish() const;
 
@@ -65,20 +79,26 @@ class Core {
   Bytes Read(const Local& tensor, int64_t offset, int64_t bytes);
   Bytes Write(const Local& tensor, int64_t offset, int64_t bytes);
   void Poison(const Local& tensor);
+  // The tensor's bytes, with no check or record.
+  Bytes Peek(const Local& tensor) { return Borrow(tensor.memory).At(tensor.address); }
 
   const Chip& chip;
   const CoreId id;
   const int number;
   Call call;  // The one being run.
   std::vector<Instruction> log;
-  std::map<int, Clock> other_cores;  // By number: what cross-core flags have shown to be finished.
+  Clocks other_cores;  // By number: what cross-core flags have shown to be finished.
   Allocator allocator;
   VectorRegisters vector;
-  std::optional<Type> atomic_add;
+  CubeRegisters cube;
+  AtomicMode atomic;
   uint64_t pad_value = 0;   // From SetPadValue or the last padded copy.
   int pad_value_bytes = 0;  // 0 unless it is from SetPadValue.
-  bool last_product_was_large = false;
-  std::array<bool, kCapacity[static_cast<int>(Memory::kL0b)] / kFractalBytes> l0b_is_sparse{};
+  // The first store past the data cache that no barrier has followed, or 0.
+  Sequence unfenced_store = 0;
+  // For GetSystemCycle: each pipe's cycles in the first `counted` entries of the log.
+  std::array<double, kPipes> busy{};
+  size_t counted = 0;
 
  private:
   struct Flag {

@@ -1,7 +1,8 @@
 #include "sim/global_memory.h"
 
-#include "sim/core.h"
-#include "sim/lanes.h"
+#include <string_view>
+
+#include "sim/scheduler.h"
 
 namespace ascend_ops::sim {
 namespace {
@@ -17,11 +18,16 @@ uintptr_t CacheLineOf(const Region& region, uintptr_t address) {
   return address - (address - region.allocation) % kDataCacheLineBytes;
 }
 
-template <typename T>
-void AddInto(uint8_t* sums, const uint8_t* terms, int64_t bytes) {
-  for (int64_t i = 0; i < bytes / int64_t{sizeof(T)}; ++i) {
-    SetElement<T>(sums, i, Sum(Element<T>(sums, i), Element<T>(terms, i)));
-  }
+// bisheng follows what a kernel does through a tensor's methods, but not through pointers.
+bool UsesTensor(const Call& call) {
+  const std::string_view name = call.name;
+  return name == "GetValue" || name == "SetValue" || name == "operator()";
+}
+
+uint64_t BitsAt(const uint8_t* data, int bytes) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, data, bytes);
+  return bits;
 }
 
 }  // namespace
@@ -66,9 +72,10 @@ const Region* GlobalMemory::RegionAt(uintptr_t address) const {
   return nullptr;
 }
 
-GlobalMemory::Access GlobalMemory::NewAccess(const Core& core, Kind kind) {
+GlobalMemory::Access GlobalMemory::NewAccess(const Core& core, Kind kind, uintptr_t address) {
   const Sequence sequence = core.log.size();
-  return {core.call, core.id, core.number, core.log.back().pipe, kind, sequence, ++accesses_};
+  return {core.call, core.id,  core.number, core.log.back().pipe,
+          kind,      sequence, ++accesses_, address};
 }
 
 void GlobalMemory::Split(uintptr_t address) {
@@ -80,34 +87,69 @@ void GlobalMemory::Split(uintptr_t address) {
   before.end = address;
 }
 
-void GlobalMemory::Record(const Core& core, uintptr_t begin, uintptr_t end, const Access& access,
-                          int64_t cached_since) {
-  const auto check = [&](const Access& earlier) {
-    if (earlier.kind == access.kind && access.kind != Kind::kWrite) return;
-    const bool same_core = earlier.core == access.core;
-    if (same_core && earlier.pipe == PIPE_S && access.pipe == PIPE_S) return;
-    const auto other = [&] { return Join({Describe(earlier.call), " on ", NameOf(earlier.id)}); };
-    if (earlier.sequence == kUnflushed) {
-      Fail(Rule::kCache, {"shares a 64-byte cache line with ", other(), ", which is not flushed"});
-    }
-    const auto known = core.other_cores.find(earlier.core);
-    const Clock finished = same_core                         ? core.log.back().after
-                           : known != core.other_cores.end() ? known->second
-                                                             : Clock{};
-    if (earlier.sequence > finished[earlier.pipe]) {
-      const bool store = access.sequence == kUnflushed;
-      Fail(store ? Rule::kCache : Rule::kRace,
-           {store                        ? "its 64-byte cache line holds"
-            : access.kind == Kind::kRead ? "reads"
-                                         : "writes",
-            " global memory that ", other(), " may still be ",
-            earlier.kind == Kind::kRead ? "reading" : "writing"});
-    }
-    if (earlier.kind != Kind::kRead && earlier.order > cached_since) {
-      Fail(Rule::kCache, {"the line was cached before ", other(), " wrote to it"});
-    }
-  };
+// A scalar read that meets another core's scalar store is a race unless it is part of a poll, and
+// only reading again shows that. So the first such read gets the old value, and is a suspect.
+bool GlobalMemory::MayBePoll(Core& core, const Access& earlier, const Access& access,
+                             const Violation& race) {
+  if (earlier.pipe != PIPE_S || access.pipe != PIPE_S) return false;
+  const bool reading = access.kind == Kind::kRead;
+  if (!reading && earlier.kind != Kind::kRead) return false;
+  const Access& read = reading ? access : earlier;
+  const CoreAndAddress key{read.core, read.address};
+  if (!polled_.count(key)) {
+    const auto old = overwritten_.find(read.address);
+    if (reading ? old == overwritten_.end() || !old->second.before : finished_.count(read.core))
+      return false;
+    suspects_.emplace(key, race);
+  } else if (reading) {
+    core.Learn(published_.at(earlier.order));
+    observed_.insert({access.core, earlier.order});
+  }
+  return true;
+}
 
+void GlobalMemory::Finish(const Core& core) {
+  finished_.insert(core.number);
+  const auto suspect = suspects_.lower_bound({core.number, 0});
+  if (suspect != suspects_.end() && suspect->first.first == core.number) throw suspect->second;
+}
+
+bool GlobalMemory::IsFinished(const Core& core, const Access& earlier) {
+  if (earlier.core == core.number) return earlier.sequence <= core.log.back().after[earlier.pipe];
+  const auto known = core.other_cores.find(earlier.core);
+  return known != core.other_cores.end() && earlier.sequence <= known->second[earlier.pipe];
+}
+
+void GlobalMemory::Check(Core& core, const Access& earlier, const Access& access,
+                         int64_t cached_since) {
+  const bool same_core = earlier.core == access.core;
+  if (same_core && earlier.pipe == PIPE_S && access.pipe == PIPE_S) return;
+  const auto other = [&] { return Join({Describe(earlier.call), " on ", NameOf(earlier.id)}); };
+  if (earlier.sequence == kUnflushed) {
+    Fail(Rule::kCache, {"shares a 64-byte cache line with ", other(), ", which is not flushed"});
+  }
+  const bool ordered = IsFinished(core, earlier) || observed_.count({access.core, earlier.order}) ||
+                       (same_core && UsesTensor((access.pipe == PIPE_S ? access : earlier).call) &&
+                        core.InsertCompilerSync(earlier.sequence));
+  if (!ordered) {
+    const bool store = access.sequence == kUnflushed;
+    const Violation race = ViolationAt(core.call, store ? Rule::kCache : Rule::kRace,
+                                       {store ? "its 64-byte cache line holds"
+                                        : access.kind == Kind::kRead ? "reads"
+                                                                     : "writes",
+                                        " global memory that ", other(), " may still be ",
+                                        earlier.kind == Kind::kRead ? "reading" : "writing"});
+    if (!MayBePoll(core, earlier, access, race)) throw race;
+  }
+  if (earlier.kind != Kind::kRead && earlier.order > cached_since) {
+    Fail(Rule::kCache, {"the line was cached before ", other(), " wrote to it"});
+  }
+}
+
+void GlobalMemory::Record(Core& core, uintptr_t begin, uintptr_t end, const Access& access,
+                          int64_t cached_since) {
+  // A core's earlier access is among the last few, since only so many cores run at once.
+  constexpr size_t kRecent = 128;
   Split(begin);
   Split(end);
   auto segment = segments_.lower_bound(begin);
@@ -116,13 +158,25 @@ void GlobalMemory::Record(const Core& core, uintptr_t begin, uintptr_t end, cons
       const uintptr_t gap_end = segment == segments_.end() ? end : std::min(end, segment->first);
       segment = segments_.emplace_hint(segment, at, Segment{gap_end, {}});
     }
-    std::vector<Access>& accesses = segment->second.accesses;
-    for (const Access& earlier : accesses) check(earlier);
-    if (access.kind == Kind::kWrite) accesses.clear();
-    const auto superseded = std::find_if(accesses.begin(), accesses.end(), [&](const Access& each) {
-      return each.core == access.core && each.pipe == access.pipe && each.kind == access.kind;
+    auto& by_kind = segment->second.accesses;
+    std::vector<Access>& alike = by_kind[static_cast<int>(access.kind)];
+    for (Kind kind : {Kind::kWrite, Kind::kAtomic, Kind::kRead}) {
+      if (kind == access.kind && kind != Kind::kWrite) continue;
+      std::vector<Access>& accesses = by_kind[static_cast<int>(kind)];
+      for (const Access& earlier : accesses) Check(core, earlier, access, cached_since);
+      if (access.kind == Kind::kWrite) accesses.clear();
+    }
+    const auto oldest = alike.rbegin() + std::min(alike.size(), kRecent);
+    if (access.kind == Kind::kAtomic && core.atomic.operation == Atomic::kAdd &&
+        core.atomic.type >= Type::kHalf) {
+      unordered_atomics += std::any_of(alike.rbegin(), oldest, [&](const Access& each) {
+        return each.order != access.order && !IsFinished(core, each);
+      });
+    }
+    const auto superseded = std::find_if(alike.rbegin(), oldest, [&](const Access& each) {
+      return each.core == access.core && each.pipe == access.pipe;
     });
-    (superseded == accesses.end() ? accesses.emplace_back() : *superseded) = access;
+    (superseded == oldest ? alike.emplace_back() : *superseded) = access;
   }
 }
 
@@ -133,11 +187,13 @@ Bytes GlobalMemory::Copy(Core& core, const Global& tensor, const Bursts& given, 
   }
   const Bursts bursts = given.pitch == given.bytes ? Bursts{1, given.Span(), 0} : given;
   Region& region = Find(tensor, bursts);
-  const Access access = NewAccess(core, kind);
+  if (kind == Kind::kRead) core.chip.scheduler->NotePoll(core, tensor.address);
+  const Access access = NewAccess(core, kind, tensor.address);
   for (int64_t burst = 0; burst < bursts.count; ++burst) {
     const uintptr_t begin = tensor.address + burst * bursts.pitch;
     Record(core, begin, begin + bursts.bytes, access);
   }
+  region.written |= kind != Kind::kRead;
   (kind == Kind::kRead ? read_bytes : written_bytes) += bursts.count * bursts.bytes;
   // Rounding the allocation's address down aligns it; doubling it keeps allocations apart.
   const uint64_t aligned = region.allocation / kL2LineBytes * kL2LineBytes * 2;
@@ -146,30 +202,65 @@ Bytes GlobalMemory::Copy(Core& core, const Global& tensor, const Bursts& given, 
   return BytesAt(region, tensor.address);
 }
 
-Bytes GlobalMemory::Load(Core& core, const Global& element) {
-  const int bytes = SizeOf(element.type);
-  Region& region = Find(element, {1, bytes, 0});
-  const Access access = NewAccess(core, Kind::kRead);
-  const std::pair key{core.number, CacheLineOf(region, element.address)};
-  const CachedLine& line = data_caches_.emplace(key, CachedLine{access.order, false}).first->second;
-  Record(core, element.address, element.address + bytes, access, line.loaded);
-  read_bytes += bytes;
-  return BytesAt(region, element.address);
+Bytes GlobalMemory::Peek(const Global& tensor, int64_t bytes) {
+  return BytesAt(Find(tensor, {1, bytes, 0}), tensor.address);
 }
 
-Bytes GlobalMemory::Store(Core& core, const Global& element) {
+uint64_t GlobalMemory::Load(Core& core, const Global& element, bool cached) {
   const int bytes = SizeOf(element.type);
   Region& region = Find(element, {1, bytes, 0});
-  Access access = NewAccess(core, Kind::kWrite);
-  access.sequence = kUnflushed;
-  // The whole line goes back to memory, at some later time.
+  core.chip.scheduler->NotePoll(core, element.address);
+  const CoreAndAddress reader{core.number, element.address};
+  if (suspects_.erase(reader)) polled_.insert(reader);
+  const Access access = NewAccess(core, Kind::kRead, element.address);
+  const CoreAndAddress line{core.number, CacheLineOf(region, element.address)};
+  const int64_t loaded =
+      cached ? data_caches_.emplace(line, CachedLine{access.order, false}).first->second.loaded
+             : INT64_MAX;
+  Record(core, element.address, element.address + bytes, access, loaded);
+  read_bytes += bytes;
+  if (const auto suspect = suspects_.find(reader); suspect != suspects_.end()) {
+    const Overwritten& old = overwritten_.at(element.address);
+    if (old.bytes != bytes) throw suspect->second;
+    return *old.before;
+  }
+  const Bytes value = BytesAt(region, element.address);
+  if (value.poison && AnySet(value.poison, bytes))
+    Fail(Rule::kUninitialised, {"the value depends on undefined data"});
+  return BitsAt(value.data, bytes);
+}
+
+void GlobalMemory::Store(Core& core, const Global& element, uint64_t bits, bool cached) {
+  const int bytes = SizeOf(element.type);
+  Region& region = Find(element, {1, bytes, 0});
+  Access access = NewAccess(core, Kind::kWrite, element.address);
   const uintptr_t start = CacheLineOf(region, element.address);
-  const std::pair key{core.number, start};
-  CachedLine& line = data_caches_.emplace(key, CachedLine{access.order, true}).first->second;
-  line.dirty = true;
-  Record(core, start, start + kDataCacheLineBytes, access, line.loaded);
+  const auto line = data_caches_.find({core.number, start});
+  if (cached) {
+    // The whole line goes back to memory, at some later time.
+    access.sequence = kUnflushed;
+    const int64_t loaded = line == data_caches_.end() ? access.order : line->second.loaded;
+    data_caches_[{core.number, start}] = {loaded, true};
+    Record(core, start, start + kDataCacheLineBytes, access, loaded);
+  } else {
+    if (line != data_caches_.end()) {
+      Fail(Rule::kCache,
+           {"the core's own cache holds this line; use DataCacheCleanAndInvalid first"});
+    }
+    Record(core, element.address, element.address + bytes, access);
+    if (!core.unfenced_store) core.unfenced_store = access.sequence;
+    published_[access.order] = core.Announce();
+  }
   written_bytes += bytes;
-  return BytesAt(region, element.address);
+  region.written = true;
+  const Bytes value = BytesAt(region, element.address);
+  Overwritten& old = overwritten_.emplace(element.address, Overwritten{-1}).first->second;
+  if (old.writer != core.number) {
+    old = {core.number, bytes, BitsAt(value.data, bytes)};
+    if (value.poison && AnySet(value.poison, bytes)) old.before.reset();
+  }
+  std::memcpy(value.data, &bits, bytes);
+  if (value.poison) std::memset(value.poison, 0, bytes);
 }
 
 void GlobalMemory::Flush(Core& core, const Global& element, bool all_lines) {
@@ -178,9 +269,10 @@ void GlobalMemory::Flush(Core& core, const Global& element, bool all_lines) {
   const auto end = data_caches_.upper_bound({core.number, all_lines ? UINTPTR_MAX : first});
   for (auto line = begin; line != end; ++line) {
     const uintptr_t start = line->first.second;
-    if (line->second.dirty) {
-      Record(core, start, start + kDataCacheLineBytes, NewAccess(core, Kind::kWrite));
-    }
+    if (!line->second.dirty) continue;
+    const Access access = NewAccess(core, Kind::kWrite, start);
+    Record(core, start, start + kDataCacheLineBytes, access);
+    published_[access.order] = core.Announce();
   }
   data_caches_.erase(begin, end);
 }
@@ -196,42 +288,6 @@ void ReadGlobal(Bytes dst, Bytes global, int64_t offset, int64_t count) {
   if (global.poison) return dst.CopyFrom(global + offset, count);
   std::memcpy(dst.data, global.data + offset, count);
   std::memset(dst.poison, 0, count);
-}
-
-void StoreBursts(Core& core, const Global& dst, const Bursts& bursts, Bytes src,
-                 int64_t src_pitch) {
-  using Kind = GlobalMemory::Kind;
-  const bool atomic = core.atomic_add.has_value();
-  if (atomic && core.atomic_add != dst.type) {
-    Fail(Rule::kType,
-         {"stores ", NameOf(dst.type), " under SetAtomicAdd for ", NameOf(*core.atomic_add)});
-  }
-  const Bytes global =
-      core.chip.global.Copy(core, dst, bursts, atomic ? Kind::kAtomic : Kind::kWrite);
-  const Region* region = core.chip.global.RegionAt(dst.address);
-  const bool must_be_defined = !global.poison && !(region && region->takes_undefined);
-  for (int64_t burst = 0; burst < bursts.count; ++burst) {
-    const Bytes from = src + burst * src_pitch;
-    const int64_t offset = burst * bursts.pitch;
-    if (must_be_defined && AnySet(from.poison, bursts.bytes)) {
-      const auto* bad =
-          std::find_if(from.poison, from.poison + bursts.bytes, [](int b) { return b; });
-      Fail(Rule::kUninitialised, {"element ", (bad - from.poison) / SizeOf(dst.type), " of burst ",
-                                  burst, " depends on undefined data"});
-    }
-    if (!atomic) {
-      std::memcpy(global.data + offset, from.data, bursts.bytes);
-      if (global.poison) std::memcpy(global.poison + offset, from.poison, bursts.bytes);
-      continue;
-    }
-    Dispatch<int16_t, int32_t, Half, Bfloat, float>(dst.type, [&](auto zero) {
-      AddInto<decltype(zero)>(global.data + offset, from.data, bursts.bytes);
-    });
-    if (global.poison) {
-      SpreadPoison(global.poison + offset, global.poison + offset, from.poison, bursts.bytes,
-                   SizeOf(dst.type));
-    }
-  }
 }
 
 }  // namespace ascend_ops::sim

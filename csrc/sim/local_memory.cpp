@@ -5,11 +5,25 @@
 namespace ascend_ops::sim {
 namespace {
 
-// The copy engines that fill and drain each memory, in the order of enum Memory.
-constexpr pipe_t kFilledBy[kMemories] = {PIPE_MTE2, PIPE_MTE2, PIPE_MTE1,
-                                         PIPE_MTE1, PIPE_MTE1, PIPE_MTE1};
-constexpr pipe_t kDrainedBy[kMemories] = {PIPE_MTE3, PIPE_MTE1, PIPE_FIX,
-                                          PIPE_FIX,  PIPE_FIX,  PIPE_FIX};
+// The pipes that write and that read each memory, in the order of enum Memory. PIPE_S, which only
+// touches UB, also fills the spare lanes.
+using Lanes = std::array<pipe_t, 3>;
+constexpr Lanes kWriters[kMemories] = {{PIPE_V, PIPE_MTE2},
+                                       {PIPE_MTE2, PIPE_FIX},
+                                       {PIPE_MTE1, PIPE_MTE2},
+                                       {PIPE_MTE1, PIPE_MTE2},
+                                       {PIPE_M},
+                                       {PIPE_MTE1},
+                                       {PIPE_MTE1},
+                                       {PIPE_FIX}};
+constexpr Lanes kReaders[kMemories] = {{PIPE_V, PIPE_MTE3},
+                                       {PIPE_MTE1, PIPE_MTE3, PIPE_FIX},
+                                       {PIPE_M},
+                                       {PIPE_M},
+                                       {PIPE_M, PIPE_FIX},
+                                       {PIPE_M},
+                                       {PIPE_M},
+                                       {PIPE_FIX}};
 
 [[noreturn]] void FailRace(Memory memory, int64_t block, bool write, const char* earlier_verb,
                            Sequence sequence) {
@@ -54,39 +68,30 @@ void LocalMemory::Reset() {
 }
 
 void LocalMemory::Begin(pipe_t pipe, Sequence sequence, const Clock& after) {
-  const pipe_t compute = memory_ == Memory::kUb ? PIPE_V : PIPE_M;
+  const Lanes& writers = kWriters[static_cast<int>(memory_)];
+  const Lanes& readers = kReaders[static_cast<int>(memory_)];
   stamp_ = base_ + sequence;
-  lane_ = pipe == PIPE_S ? 0 : pipe == compute ? 1 : 2;
   finished_on_own_pipe_ = base_ + after[pipe];
-  finished_writes_[0] = finished_reads_[0] = base_ + after[PIPE_S];
-  finished_writes_[1] = finished_reads_[1] = base_ + after[compute];
-  finished_writes_[2] = base_ + after[kFilledBy[static_cast<int>(memory_)]];
-  finished_reads_[2] = base_ + after[kDrainedBy[static_cast<int>(memory_)]];
-}
-
-inline void LocalMemory::Check(const Access& earlier, uint32_t finished, int64_t block,
-                               uint32_t mask, bool write, const char* earlier_verb) const {
-  if (earlier.stamp <= finished) return;
-  if (earlier.stamp != stamp_ && (earlier.mask & mask)) {
-    FailRace(memory_, block, write, earlier_verb, earlier.stamp - base_);
-  }
-  if (earlier.other_bytes_stamp > finished && (~earlier.mask & mask)) {
-    FailRace(memory_, block, write, earlier_verb, earlier.other_bytes_stamp - base_);
-  }
-}
-
-void LocalMemory::Touch(int64_t block, uint32_t mask, bool write) {
-  History& history = history_[block];
   for (int lane = 0; lane < kLanes; ++lane) {
-    Check(history.writes[lane], finished_writes_[lane], block, mask, write, "writing");
-    if (write) Check(history.reads[lane], finished_reads_[lane], block, mask, write, "reading");
+    finished_writes_[lane] = base_ + after[writers[lane]];
+    finished_reads_[lane] = base_ + after[readers[lane]];
+    if (writers[lane] == pipe) write_lane_ = lane;
+    if (readers[lane] == pipe) read_lane_ = lane;
   }
-  Access& last = write ? history.writes[lane_] : history.reads[lane_];
-  if (last.stamp <= finished_on_own_pipe_) {
-    last = {stamp_, mask, last.stamp};
-  } else {
-    last = {stamp_, last.mask | mask, last.other_bytes_stamp};
-  }
+}
+
+void LocalMemory::Check(const Access& earlier, const uint32_t& finished, int64_t block,
+                        uint32_t mask, bool write, const char* earlier_verb) {
+  const auto conflict = [&](uint32_t stamp) {
+    Core& core = RunningCore();
+    if (!core.InsertCompilerSync(stamp - base_))
+      FailRace(memory_, block, write, earlier_verb, stamp - base_);
+    core.Use(memory_);
+  };
+  if (earlier.stamp > finished && earlier.stamp != stamp_ && (earlier.mask & mask))
+    conflict(earlier.stamp);
+  if (earlier.other_bytes_stamp > finished && (~earlier.mask & mask))
+    conflict(earlier.other_bytes_stamp);
 }
 
 }  // namespace ascend_ops::sim

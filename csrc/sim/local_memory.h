@@ -44,17 +44,33 @@ class LocalMemory {
   void Begin(pipe_t pipe, Sequence sequence, const Clock& after);
 
   // Records an access to the bytes `mask` of a block, and refuses it if it races an earlier one.
-  void Touch(int64_t block, uint32_t mask, bool write);
+  void Touch(int64_t block, uint32_t mask, bool write) {
+    History& history = history_[block];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (history.writes[lane].stamp > finished_writes_[lane]) {
+        Check(history.writes[lane], finished_writes_[lane], block, mask, write, "writing");
+      }
+      if (write && history.reads[lane].stamp > finished_reads_[lane] &&
+          (history.reads[lane].stamp != stamp_ || ~history.reads[lane].mask)) {
+        Check(history.reads[lane], finished_reads_[lane], block, mask, write, "reading");
+      }
+    }
+    Access& last = write ? history.writes[write_lane_] : history.reads[read_lane_];
+    if (last.stamp <= finished_on_own_pipe_) {
+      last = {stamp_, mask, last.stamp};
+    } else {
+      last = {stamp_, last.mask | mask, last.other_bytes_stamp};
+    }
+  }
 
   // Whether the current instruction has already written any of these bytes.
   bool Wrote(int64_t block, uint32_t mask) const {
-    const Access& last = history_[block].writes[lane_];
+    const Access& last = history_[block].writes[write_lane_];
     return last.stamp == stamp_ && (last.mask & mask);
   }
 
  private:
-  // At most three pipes read a memory and three write it: the scalar unit, a compute unit and a
-  // copy engine. Each has a lane in a block's history.
+  // At most three pipes read a memory and three write it. Each has a lane in a block's history.
   static constexpr int kLanes = 3;
 
   // A stamp is a sequence number plus `base_`, so that Reset need not clear the history.
@@ -68,8 +84,8 @@ class LocalMemory {
     Access reads[kLanes];
   };
 
-  void Check(const Access& earlier, uint32_t finished, int64_t block, uint32_t mask, bool write,
-             const char* earlier_verb) const;
+  void Check(const Access& earlier, const uint32_t& finished, int64_t block, uint32_t mask,
+             bool write, const char* earlier_verb);
 
   Memory memory_;
   std::vector<uint8_t> data_;
@@ -77,7 +93,8 @@ class LocalMemory {
   std::vector<History> history_;
   uint32_t base_ = 0;
   uint32_t stamp_ = 0;
-  int lane_ = 0;
+  int write_lane_ = 0;
+  int read_lane_ = 0;
   uint32_t finished_on_own_pipe_ = 0;
   uint32_t finished_writes_[kLanes] = {};
   uint32_t finished_reads_[kLanes] = {};

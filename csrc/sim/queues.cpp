@@ -1,6 +1,7 @@
 #include "sim/queues.h"
 
 #include <exception>
+#include <utility>
 
 #include "sim/core.h"
 
@@ -15,8 +16,9 @@ using State = Allocator::State;
 constexpr int kMatmulFlags = 3;
 
 Memory MemoryAt(TPosition position) {
-  constexpr Memory kMemory[] = {Memory::kNone, Memory::kL1, Memory::kL0a, Memory::kL1, Memory::kL0b,
-                                Memory::kL0c,  Memory::kUb, Memory::kUb,  Memory::kUb};
+  using M = Memory;
+  constexpr Memory kMemory[] = {M::kNone, M::kL1,  M::kL0a, M::kL1, M::kL0b, M::kL1,
+                                M::kBias, M::kL0c, M::kUb,  M::kUb, M::kUb,  M::kScales};
   if (position == TPosition::GM) Fail(Rule::kPlacement, {"a LocalTensor cannot be in GM"});
   return kMemory[static_cast<int>(position)];
 }
@@ -27,8 +29,10 @@ HardEvent FilledEvent(TPosition from, TPosition to) {
   if (from == P::GM && to == P::VECIN) return HardEvent::MTE2_V;
   if (from == P::VECOUT && to == P::GM) return HardEvent::V_MTE3;
   if (from == P::VECIN && to == P::VECOUT) return HardEvent::MTE2_MTE3;
-  if (from == P::GM && (to == P::A1 || to == P::B1)) return HardEvent::MTE2_MTE1;
-  if ((from == P::A1 && to == P::A2) || (from == P::B1 && to == P::B2)) return HardEvent::MTE1_M;
+  if (from == P::GM && (to == P::A1 || to == P::B1 || to == P::C1)) return HardEvent::MTE2_MTE1;
+  if ((from == P::A1 && to == P::A2) || (from == P::B1 && to == P::B2) ||
+      (from == P::C1 && to == P::C2))
+    return HardEvent::MTE1_M;
   if (from == P::CO1 && to == P::GM) return HardEvent::M_FIX;
   Fail(Rule::kPlacement, {"no queue runs between these positions"});
 }
@@ -55,20 +59,46 @@ Allocator& OpenAllocator(const Call& call) {
   return allocator;
 }
 
-Local AddBuffer(Allocator& allocator, Memory memory, int64_t bytes, int queue) {
+Allocator::Pool& PoolOf(Allocator& allocator, int pool) {
+  if (pool < allocator.first_live_pool)
+    Fail(Rule::kQueue, {"InitBufPool has not given this pool its memory"});
+  return allocator.pools[pool];
+}
+
+// Returns the address of the next `bytes` of a pool, or of the TPipe.
+int64_t Take(Allocator& allocator, int number, Memory memory, int64_t bytes) {
   CheckField("the buffer's length", bytes, 1, UINT32_MAX);
-  if (allocator.has_fixed_tensors) {
+  if (!allocator.fixed_tensors.empty()) {
     Fail(Rule::kQueue, {"a kernel may use InitBuffer or tensors at fixed addresses, not both"});
   }
-  const int number = allocator.buffers.size();
-  if (number - allocator.first_live_buffer == kMaxBuffers) {
-    Fail(Rule::kOverflow, {"a kernel may have at most ", kMaxBuffers, " buffers"});
+  bytes = RoundUp(bytes, kBlockBytes);
+  if (number == kWholePipe) {
+    const int64_t begin = allocator.used[static_cast<int>(memory)];
+    Claim(allocator, memory, begin + bytes);
+    return begin;
   }
-  const int64_t begin = allocator.used[static_cast<int>(memory)];
+  Allocator::Pool& pool = PoolOf(allocator, number);
+  if (memory != pool.memory)
+    Fail(Rule::kPlacement, {"the pool is in ", NameOf(pool.memory), ", not in ", NameOf(memory)});
+  if (pool.cursor < pool.begin || pool.cursor + bytes > pool.end) {
+    Fail(Rule::kOverflow, {"buffers take ", pool.cursor + bytes - pool.begin,
+                           " bytes of a pool that has ", pool.end - pool.begin});
+  }
+  return std::exchange(pool.cursor, pool.cursor + bytes);
+}
+
+Local AddBuffer(Allocator& allocator, int pool, Memory memory, int64_t bytes, int queue) {
+  const int64_t begin = Take(allocator, pool, memory, bytes);
+  const bool own = pool == kWholePipe;
+  const int limit = own ? kMaxBuffers : allocator.pools[pool].max_buffers;
+  if (++(own ? allocator.pipe_buffers : allocator.pools[pool].buffers) > limit) {
+    Fail(Rule::kOverflow,
+         {own ? "a kernel" : "this pool", " may have at most ", limit, " buffers"});
+  }
+  const int number = allocator.buffers.size();
   const Local tensor{memory, Type::kUint8, number,
                      begin,  begin,        begin + RoundUp(bytes, kBlockBytes)};
-  Claim(allocator, memory, tensor.end);
-  allocator.buffers.push_back({tensor, queue, queue < 0 ? State::kTaken : State::kFree});
+  allocator.buffers.push_back({tensor, queue, queue < 0 ? State::kTaken : State::kFree, pool});
   return tensor;
 }
 
@@ -91,16 +121,21 @@ Allocator::Buffer& TakenBuffer(Allocator& allocator, int queue, const Local& ten
   return buffer;
 }
 
-void Signal(const Call& call, Allocator::Buffer& buffer, HardEvent event) {
+void SetEvent(const Call& call, Allocator::Buffer& buffer, HardEvent event) {
   buffer.event_id = FreeEventId(call, event, true);
   RaiseFlag(call, event, buffer.event_id);
 }
 
-void AwaitSignal(const Call& call, Allocator::Buffer& buffer, HardEvent event) {
+void AwaitEvent(const Call& call, Allocator::Buffer& buffer, HardEvent event) {
   if (buffer.event_id < 0) return;
   AwaitFlag(call, event, buffer.event_id);
   ReleaseEventId(call, event, buffer.event_id);
   buffer.event_id = -1;
+}
+
+void Drain(const Call& call, Allocator& allocator, Allocator::Buffer& buffer) {
+  if (buffer.state == State::kFree)
+    AwaitEvent(call, buffer, allocator.queues[buffer.queue].drained);
 }
 
 }  // namespace
@@ -124,6 +159,15 @@ Local Allocator::TensorAt(Memory memory, Type type, uint64_t address) const {
   return tensor;
 }
 
+Local Allocator::WithSlack(const Local& tensor) const {
+  if (tensor.buffer >= 0 || tensor.memory == Memory::kNone) return tensor;
+  const auto next = fixed_tensors.lower_bound({tensor.memory, tensor.end});
+  const bool last = next == fixed_tensors.end() || next->first != tensor.memory;
+  Local wider = tensor;
+  wider.end = last ? kCapacity[static_cast<int>(tensor.memory)] : next->second;
+  return wider;
+}
+
 void Allocator::ReserveSelectScratch() {
   uses_select_scratch = true;
   Claim(*this, Memory::kUb, 0);
@@ -132,7 +176,8 @@ void Allocator::ReserveSelectScratch() {
 void ResetCoreState(const Call& call) {
   Core& core = Enter(call);
   core.allocator.state_was_reset = true;
-  core.atomic_add.reset();
+  core.atomic = {};
+  core.cube.image.padding = core.cube.image.boundary = 0;
   core.vector.mask = {};
 }
 
@@ -148,7 +193,7 @@ Local PlaceTensor(const Call& call, TPosition position, int64_t address, int64_t
   CheckField("the tensor's length", bytes, 0, UINT32_MAX);
   if (address % kBlockBytes)
     Fail(Rule::kAlignment, {"address ", address, " is not 32-byte aligned"});
-  allocator.has_fixed_tensors = true;
+  allocator.fixed_tensors.insert({MemoryAt(position), address});
   Claim(allocator, MemoryAt(position), address + bytes);
   return {MemoryAt(position), Type::kUint8, -1, address, address, address + bytes};
 }
@@ -166,20 +211,19 @@ void OpenPipe(const Call& call, AscendC::TPipe* pipe) {
 
 void ResetPipe(const Call& call) {
   Allocator& allocator = OpenAllocator(call);
-  for (Allocator::Buffer& buffer : allocator.buffers) {
-    if (buffer.state == State::kFree)
-      AwaitSignal(call, buffer, allocator.queues[buffer.queue].drained);
-  }
+  for (Allocator::Buffer& buffer : allocator.buffers) Drain(call, allocator, buffer);
+  allocator.first_live_pool = allocator.pools.size();
+  allocator.pipe_buffers = 0;
   allocator.first_live_buffer = allocator.buffers.size();
   allocator.used = {};
 }
 
-void ClosePipe(const Call& call, const AscendC::TPipe* pipe) {
+void ClosePipe(const Call& call, const AscendC::TPipe* pipe, bool barrier) {
   if (std::uncaught_exceptions() || RunningCore().allocator.pipe != pipe) return;
   Core& core = Enter(call);
   ResetPipe(call);
   for (int id = 0; core.id.cube && id < kMatmulFlags; ++id) core.AwaitFlag(HardEvent::M_MTE1, id);
-  core.Barrier(PIPE_ALL);
+  if (barrier) core.Barrier(PIPE_ALL);
   core.allocator.pipe = nullptr;
 }
 
@@ -200,9 +244,73 @@ void ReleaseEventId(const Call& call, HardEvent event, int id) {
   reserved &= ~(1 << id);
 }
 
-Local NewBuffer(const Call& call, TPosition position, int64_t bytes) {
+void OpenAllocatorOf(const Call& call, TPosition position) {
+  Allocator& allocator = Enter(call).allocator;
+  if (!allocator.allocated.insert(MemoryAt(position)).second) {
+    Fail(Rule::kQueue, {"a kernel may have only one allocator for ", NameOf(MemoryAt(position))});
+  }
+}
+
+void CheckSameMemory(const Call& call, TPosition position, TPosition expected) {
+  Enter(call);
+  if (MemoryAt(position) != MemoryAt(expected)) {
+    Fail(Rule::kPlacement, {"the position is not in ", NameOf(MemoryAt(expected))});
+  }
+}
+
+int NewPool(const Call& call, int parent, TPosition position, int64_t bytes, int max_buffers,
+            const int* shared) {
   Allocator& allocator = OpenAllocator(call);
-  return AddBuffer(allocator, MemoryAt(position), bytes, -1);
+  const Memory memory = MemoryAt(position);
+  if (memory != Memory::kUb && memory != Memory::kL1)
+    Fail(Rule::kPlacement, {"a pool is in UB or L1"});
+  if (shared) {
+    const Allocator::Pool& other = PoolOf(allocator, *shared);
+    if (other.memory != memory)
+      Fail(Rule::kPlacement, {"the shared pool is in ", NameOf(other.memory)});
+    CheckField("the length of a pool that shares another", bytes, 1, other.end - other.begin);
+  }
+  const int64_t begin =
+      shared ? allocator.pools[*shared].begin : Take(allocator, parent, memory, bytes);
+  allocator.pools.push_back(
+      {memory, begin, begin, begin + RoundUp(bytes, kBlockBytes), max_buffers});
+  return allocator.pools.size() - 1;
+}
+
+// The pool's buffers may be used again, but what they held is gone.
+void ResetPool(const Call& call, int number) {
+  Allocator& allocator = OpenAllocator(call);
+  Allocator::Pool& pool = PoolOf(allocator, number);
+  pool.cursor = pool.begin;
+  pool.buffers = 0;
+  for (Allocator::Buffer& buffer : allocator.buffers) {
+    if (buffer.pool != number) continue;
+    Drain(call, allocator, buffer);
+    RunningCore().Poison(buffer.tensor);
+  }
+}
+
+int64_t PoolCursor(const Call& call, int pool) { return PoolOf(OpenAllocator(call), pool).cursor; }
+
+void MovePoolCursor(const Call& call, int pool, int64_t address) {
+  PoolOf(OpenAllocator(call), pool).cursor = address;
+}
+
+Local NewBuffer(const Call& call, int pool, TPosition position, int64_t bytes) {
+  Allocator& allocator = OpenAllocator(call);
+  return AddBuffer(allocator, pool, MemoryAt(position), bytes, -1);
+}
+
+Local Resize(const Call& call, const Local& tensor, int64_t bytes) {
+  Core& core = Enter(call);
+  core.CheckRange(tensor.buffer < 0
+                      ? core.allocator.WithSlack(tensor)
+                      : Local{tensor.memory, tensor.type, tensor.buffer, tensor.begin,
+                              tensor.address, core.allocator.buffers[tensor.buffer].tensor.end},
+                  0, bytes);
+  Local resized = tensor;
+  resized.end = tensor.address + bytes;
+  return resized;
 }
 
 Local PartOfBuffer(const Call& call, const Local& buffer, int64_t offset, int64_t bytes) {
@@ -212,19 +320,43 @@ Local PartOfBuffer(const Call& call, const Local& buffer, int64_t offset, int64_
   return {buffer.memory, buffer.type, buffer.buffer, begin, begin, begin + bytes};
 }
 
-int NewQueue(const Call& call, TPosition from, TPosition to, int depth, int64_t buffers,
-             int64_t bytes) {
+int NewQueue(const Call& call, TPosition from, TPosition to, int depth, int64_t buffers) {
   Allocator& allocator = OpenAllocator(call);
   CheckField("the number of buffers", buffers, 1, kEventIds);
   const HardEvent filled = FilledEvent(from, to);
-  const int queue = allocator.queues.size();
-  allocator.queues.push_back({filled, Reversed(filled), depth,
-                              static_cast<int>(allocator.buffers.size()),
-                              static_cast<int>(buffers)});
-  for (int i = 0; i < buffers; ++i) {
-    AddBuffer(allocator, MemoryAt(to == TPosition::GM ? from : to), bytes, queue);
+  allocator.queues.push_back({filled, Reversed(filled), MemoryAt(to == TPosition::GM ? from : to),
+                              depth ? depth : static_cast<int>(buffers),
+                              static_cast<int>(allocator.buffers.size())});
+  return allocator.queues.size() - 1;
+}
+
+void FillQueue(const Call& call, int number, int pool, int64_t buffers, int64_t bytes) {
+  Allocator& allocator = OpenAllocator(call);
+  Allocator::Queue& queue = QueueOf(allocator, number);
+  if (queue.first_buffer + queue.buffers != static_cast<int>(allocator.buffers.size())) {
+    Fail(Rule::kUndocumented, {"the host model needs a queue's buffers set up one after another"});
   }
-  return queue;
+  for (; buffers; --buffers, ++queue.buffers)
+    AddBuffer(allocator, pool, queue.memory, bytes, number);
+}
+
+int QueuedCount(const Call& call, int queue) {
+  return QueueOf(OpenAllocator(call), queue).waiting.size();
+}
+
+bool HasFreeBuffer(const Call& call, int number) {
+  Allocator& allocator = OpenAllocator(call);
+  const Allocator::Queue& queue = QueueOf(allocator, number);
+  const auto first = allocator.buffers.begin() + queue.first_buffer;
+  return std::any_of(first, first + queue.buffers,
+                     [](const auto& each) { return each.state == State::kFree; });
+}
+
+void DrainQueue(const Call& call, int number) {
+  Allocator& allocator = OpenAllocator(call);
+  const Allocator::Queue& queue = QueueOf(allocator, number);
+  for (int i = 0; i < queue.buffers; ++i)
+    Drain(call, allocator, allocator.buffers[queue.first_buffer + i]);
 }
 
 Local TakeBuffer(const Call& call, int number) {
@@ -234,7 +366,7 @@ Local TakeBuffer(const Call& call, int number) {
     Allocator::Buffer& buffer = allocator.buffers[queue.first_buffer + queue.cursor];
     queue.cursor = (queue.cursor + 1) % queue.buffers;
     if (buffer.state != State::kFree) continue;
-    AwaitSignal(call, buffer, queue.drained);
+    AwaitEvent(call, buffer, queue.drained);
     buffer.state = State::kTaken;
     RunningCore().Poison(buffer.tensor);
     return buffer.tensor;
@@ -249,18 +381,21 @@ void Enqueue(const Call& call, int number, const Local& tensor) {
   if (static_cast<int>(queue.waiting.size()) == queue.depth) {
     Fail(Rule::kQueue, {"the queue is full: its depth is ", queue.depth});
   }
-  Signal(call, buffer, queue.filled);
+  SetEvent(call, buffer, queue.filled);
   buffer.state = State::kQueued;
   queue.waiting.push_back(tensor.buffer);
 }
 
-Local Dequeue(const Call& call, int number) {
+Local Dequeue(const Call& call, int number, const Local* wanted) {
   Allocator& allocator = OpenAllocator(call);
   Allocator::Queue& queue = QueueOf(allocator, number);
   if (queue.waiting.empty()) Fail(Rule::kQueue, {"the queue is empty"});
-  Allocator::Buffer& buffer = allocator.buffers[queue.waiting.front()];
-  queue.waiting.erase(queue.waiting.begin());
-  AwaitSignal(call, buffer, queue.filled);
+  const auto next = wanted ? std::find(queue.waiting.begin(), queue.waiting.end(), wanted->buffer)
+                           : queue.waiting.begin();
+  if (next == queue.waiting.end()) Fail(Rule::kQueue, {"the tensor is not in the queue"});
+  Allocator::Buffer& buffer = allocator.buffers[*next];
+  queue.waiting.erase(next);
+  AwaitEvent(call, buffer, queue.filled);
   buffer.state = State::kTaken;
   return buffer.tensor;
 }
@@ -269,7 +404,7 @@ void ReturnBuffer(const Call& call, int number, const Local& tensor) {
   Allocator& allocator = OpenAllocator(call);
   const HardEvent drained = QueueOf(allocator, number).drained;
   Allocator::Buffer& buffer = TakenBuffer(allocator, number, tensor);
-  Signal(call, buffer, drained);
+  SetEvent(call, buffer, drained);
   buffer.state = State::kFree;
 }
 

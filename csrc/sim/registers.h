@@ -4,7 +4,10 @@
 #include <array>
 #include <optional>
 
+#include "model/copy.h"
 #include "model/vector_operands.h"
+#include "sim/chip.h"
+#include "sim/instruction.h"
 
 namespace ascend_ops::sim {
 
@@ -30,6 +33,36 @@ struct VectorRegisters {
   std::optional<Half> dequant_scale;
   std::optional<std::pair<Type, uint64_t>> sum;   // Of the last ReduceSum with a count.
   std::optional<std::array<uint16_t, 4>> merged;  // By the last MrgSort that stopped early.
+};
+
+struct AtomicMode {
+  std::optional<Atomic> operation;
+  Type type = Type::kFloat;
+};
+
+// What LoadData's image-to-column form takes from registers.
+struct ImageRegisters {
+  std::optional<std::array<int64_t, 6>> shape;  // Height, width, and left, right, top, bottom pads.
+  uint64_t padding = 0;
+  int64_t boundary = 0;
+  int64_t repeats = 1;
+};
+
+// The handshake on one fractal of L0C.
+struct UnitFlag {
+  bool full = false;
+  Clock changed_after{};
+};
+
+struct CubeRegisters {
+  ImageRegisters image;
+  bool last_product_was_large = false;
+  std::array<bool, kCapacity[static_cast<int>(Memory::kL0b)] / kFractalBytes> l0b_is_sparse{};
+  std::vector<UnitFlag> unit_flags;  // Empty until a call uses them.
+  // For DataCopy from L0C.
+  std::optional<uint64_t> scale;
+  std::optional<Local> scales;
+  std::optional<std::array<int64_t, 3>> matrices;  // Their number, and their two strides.
 };
 
 }  // namespace ascend_ops::sim

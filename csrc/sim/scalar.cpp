@@ -1,5 +1,6 @@
 // The scalar unit's loads and stores.
-#include "sim/core.h"
+#include "model/scalar.h"
+
 #include "sim/global_memory.h"
 
 namespace ascend_ops::sim {
@@ -11,13 +12,12 @@ Core& IssueAccess(const Call& call) {
   return core;
 }
 
-uint64_t DefinedBits(Bytes element, Type type) {
-  if (element.poison && AnySet(element.poison, SizeOf(type))) {
-    Fail(Rule::kUninitialised, {"the value depends on undefined data"});
-  }
-  uint64_t bits = 0;
-  std::memcpy(&bits, element.data, SizeOf(type));
-  return bits;
+Core& IssueGlobalAccess(const Call& call, const Global& element, bool cached) {
+  Core& core = Enter(call);
+  core.Issue(PIPE_S, cached ? kScalarAccessCycles : kGlobalLatencyCycles);
+  CheckAligned(element, SizeOf(element.type));
+  if (!cached && element.type > Type::kUint64) CheckType(element.type, {});
+  return core;
 }
 
 }  // namespace
@@ -25,7 +25,13 @@ uint64_t DefinedBits(Bytes element, Type type) {
 uint64_t ReadScalar(const Call& call, const Local& element) {
   Core& core = IssueAccess(call);
   core.CheckOperand("the element", element, Memory::kUb, SizeOf(element.type));
-  return DefinedBits(core.Read(element, 0, SizeOf(element.type)), element.type);
+  const int size = SizeOf(element.type);
+  const Bytes value = core.Read(element, 0, size);
+  if (AnySet(value.poison, size))
+    Fail(Rule::kUninitialised, {"the value depends on undefined data"});
+  uint64_t bits = 0;
+  std::memcpy(&bits, value.data, size);
+  return bits;
 }
 
 void WriteScalar(const Call& call, const Local& element, uint64_t bits) {
@@ -36,17 +42,23 @@ void WriteScalar(const Call& call, const Local& element, uint64_t bits) {
 }
 
 uint64_t ReadScalar(const Call& call, const Global& element) {
-  Core& core = IssueAccess(call);
-  CheckAligned(element, SizeOf(element.type));
-  return DefinedBits(core.chip.global.Load(core, element), element.type);
+  Core& core = IssueGlobalAccess(call, element, true);
+  return core.chip.global.Load(core, element, true);
 }
 
 void WriteScalar(const Call& call, const Global& element, uint64_t bits) {
-  Core& core = IssueAccess(call);
-  CheckAligned(element, SizeOf(element.type));
-  const Bytes bytes = core.chip.global.Store(core, element);
-  std::memcpy(bytes.data, &bits, SizeOf(element.type));
-  if (bytes.poison) std::memset(bytes.poison, 0, SizeOf(element.type));
+  Core& core = IssueGlobalAccess(call, element, true);
+  core.chip.global.Store(core, element, bits, true);
+}
+
+uint64_t ReadUncached(const Call& call, const Global& element) {
+  Core& core = IssueGlobalAccess(call, element, false);
+  return core.chip.global.Load(core, element, false);
+}
+
+void WriteUncached(const Call& call, const Global& element, uint64_t bits) {
+  Core& core = IssueGlobalAccess(call, element, false);
+  core.chip.global.Store(core, element, bits, false);
 }
 
 void FlushDataCache(const Call& call, const Global& element, AscendC::CacheLine lines) {
@@ -55,6 +67,23 @@ void FlushDataCache(const Call& call, const Global& element, AscendC::CacheLine 
   core.chip.global.Flush(core, element, lines == AscendC::CacheLine::ENTIRE_DATA_CACHE);
   // The call returns once the lines are in memory, so every later instruction sees them.
   for (int pipe = 0; pipe < kPipes; ++pipe) core.Await(pipe_t(pipe), core.After(PIPE_S));
+}
+
+void ScalarBarrier(const Call& call, AscendC::MemDsbT memory) {
+  Core& core = Enter(call);
+  if (memory == AscendC::MemDsbT::ALL || memory == AscendC::MemDsbT::DDR) core.unfenced_store = 0;
+}
+
+// The timeline is made after the launch, so this counts the busiest pipe's own cycles so far.
+int64_t SystemTicks(const Call& call) {
+  constexpr double kMegahertz = 50;
+  Core& core = Enter(call);
+  core.Issue(PIPE_S, 1);
+  for (; core.counted < core.log.size(); ++core.counted) {
+    core.busy[core.log[core.counted].pipe] += core.log[core.counted].cycles;
+  }
+  return *std::max_element(core.busy.begin(), core.busy.end()) * kMegahertz /
+         Megahertz(core.chip.grid.cube_cores);
 }
 
 }  // namespace ascend_ops::sim

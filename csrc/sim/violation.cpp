@@ -10,13 +10,17 @@ std::string Join(std::initializer_list<Piece> pieces) {
   return text;
 }
 
-void FailAt(const Call& call, Rule rule, std::initializer_list<Piece> pieces) {
+Violation ViolationAt(const Call& call, Rule rule, std::initializer_list<Piece> pieces) {
   constexpr const char* kRules[] = {"alignment", "overflow",  "field",         "type",
                                     "overlap",   "placement", "global-bounds", "uninitialised",
                                     "race",      "cache",     "flag",          "queue",
-                                    "deadlock",  "launch",    "undocumented"};
-  throw Violation{Join({call.site.file, ":", call.site.line, ": ", call.name, ": ", Join(pieces),
-                        " [", kRules[static_cast<int>(rule)], "]"})};
+                                    "deadlock",  "launch",    "undocumented",  "assertion"};
+  return Violation{Join({call.site.file, ":", call.site.line, ": ", call.name, ": ", Join(pieces),
+                         " [", kRules[static_cast<int>(rule)], "]"})};
+}
+
+void FailAt(const Call& call, Rule rule, std::initializer_list<Piece> pieces) {
+  throw ViolationAt(call, rule, pieces);
 }
 
 void Fail(Rule rule, std::initializer_list<Piece> pieces) {
@@ -48,7 +52,14 @@ const char* NameOf(Type type) {
 }
 
 const char* NameOf(Memory memory) {
-  constexpr const char* kNames[] = {"UB",       "L1", "L0A", "L0B", "L0C", "the index buffer",
+  constexpr const char* kNames[] = {"UB",
+                                    "L1",
+                                    "L0A",
+                                    "L0B",
+                                    "L0C",
+                                    "the index buffer",
+                                    "the bias table",
+                                    "Fixpipe's buffer",
                                     "no buffer"};
   return kNames[static_cast<int>(memory)];
 }

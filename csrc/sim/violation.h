@@ -24,6 +24,7 @@ enum class Rule {
   kDeadlock,
   kLaunch,
   kUndocumented,
+  kAssertion,
 };
 
 // Unwinds the kernel; the scheduler catches it.
@@ -43,6 +44,8 @@ struct Piece {
 };
 [[noreturn]] void Fail(Rule rule, std::initializer_list<Piece> pieces);
 [[noreturn]] void FailAt(const Call& call, Rule rule, std::initializer_list<Piece> pieces);
+
+Violation ViolationAt(const Call& call, Rule rule, std::initializer_list<Piece> pieces);
 
 void CheckField(const char* name, int64_t value, int64_t lowest, int64_t highest);
 void CheckType(Type type, std::initializer_list<Type> supported);

@@ -1,5 +1,6 @@
-// What feeds and drains the cube unit: InitConstValue, LoadData and Fixpipe.
-#include "model/cube.h"
+// What feeds the cube unit whole fractals: Fill and the two-dimensional loads.
+#include "model/load.h"
+
 #include "sim/core.h"
 #include "sim/global_memory.h"
 #include "sim/lanes.h"
@@ -21,33 +22,60 @@ void IssueLoad(Core& core, const Local& dst, const Local& src, int64_t fractals)
   core.Issue(PIPE_MTE1, fractals * kFractalBytes / (to_a ? kL0aBytesPerCycle : kL0bBytesPerCycle));
 }
 
-// Converts one element of a product as Fixpipe does.
-void Finish(Bytes out, Type to, Bytes in, Type from, bool relu) {
-  Dispatch<int32_t, float>(from, [&](auto zero) {
-    auto value = Element<decltype(zero)>(in.data, 0);
-    if (relu) value = Larger(value, zero);
-    const uint64_t bits = to == Type::kHalf     ? BitsOf(Half(value))
-                          : to == Type::kBfloat ? BitsOf(Bfloat(value))
-                                                : BitsOf(value);
-    out.Fill(SizeOf(to), bits, SizeOf(to));
-  });
-  if (Element<uint32_t>(in.poison, 0)) out.Poison(SizeOf(to));
+// A square matrix of `kSide`, whose rows are cut into fractals (32 bits) or stacked in them.
+template <int kBits, int kSide>
+void TransposeSquare(uint8_t* const* fractals, const uint8_t* square) {
+  constexpr int kPerRow = 8 * kBlockBytes / kBits;
+  const auto place = [](int row, int column) {
+    return (column / kPerRow * kSide + row) * kPerRow + column % kPerRow;
+  };
+  for (int row = 0; row < kSide; ++row) {
+    for (int column = 0; column < kSide; ++column) {
+      const int from = place(column, row);
+      uint8_t* fractal = fractals[place(row, column) / (kFractalRows * kPerRow)];
+      const int to = place(row, column) % (kFractalRows * kPerRow);
+      if constexpr (kBits == 4) {
+        fractal[to / 2] =
+            to % 2 ? fractal[to / 2] | NibbleAt(square, from) << 4 : NibbleAt(square, from);
+      } else {
+        std::memcpy(fractal + to * kBits / 8, square + from * kBits / 8, kBits / 8);
+      }
+    }
+  }
+}
+
+Bytes WriteFractal(Core& core, const Local& dst, int64_t fractal) {
+  const int64_t offset = fractal * kFractalBytes;
+  const Bytes bytes = core.Write(dst, offset, kFractalBytes);
+  if (dst.memory == Memory::kL0b)
+    core.cube.l0b_is_sparse[(dst.address + offset) / kFractalBytes] = false;
+  return bytes;
+}
+
+void CheckStrides(const LoadData2DParams& params, int64_t max_mode) {
+  CheckStartAndRepeats(params);
+  CheckField("srcStride", params.srcStride, 0, UINT16_MAX);
+  CheckField("dstGap", params.dstGap, 0, UINT16_MAX);
+  CheckField("addrMode", params.addrMode, 0, max_mode);
 }
 
 }  // namespace
 
-void FillL1(const Call& call, const Local& dst,
-            const AscendC::InitConstValueParams<uint64_t>& params) {
+void FillBlocks(const Call& call, const Local& dst,
+                const AscendC::InitConstValueParams<uint64_t>& params) {
   Core& core = Enter(call);
   if (SizeOf(dst.type) != 2 && SizeOf(dst.type) != 4) CheckType(dst.type, {});
   CheckField("repeatTimes", params.repeatTimes, 0, INT16_MAX);
   CheckField("blockNum", params.blockNum, 0, INT16_MAX);
   CheckField("dstGap", params.dstGap, 0, INT16_MAX);
-  core.CheckOperand("dst", dst, Memory::kL1, kBlockBytes);
-  const int64_t bytes = params.blockNum * kBlockBytes;
-  core.Issue(PIPE_MTE2, kInstructionCycles + params.repeatTimes * CeilDiv(bytes, kRepeatBytes));
+  const bool l0 = dst.memory == Memory::kL0a || dst.memory == Memory::kL0b;
+  const int unit = l0 ? kFractalBytes : kBlockBytes;
+  core.CheckOperand("dst", dst, l0 ? dst.memory : Memory::kL1, unit);
+  const int64_t bytes = params.blockNum * unit;
+  core.Issue(l0 ? PIPE_MTE1 : PIPE_MTE2,
+             kInstructionCycles + params.repeatTimes * CeilDiv(bytes, kRepeatBytes));
   for (int64_t i = 0; bytes && i < params.repeatTimes; ++i) {
-    core.Write(dst, i * (bytes + params.dstGap * kBlockBytes), bytes)
+    core.Write(dst, i * (bytes + params.dstGap * unit), bytes)
         .Fill(bytes, params.initValue, SizeOf(dst.type));
   }
 }
@@ -55,25 +83,74 @@ void FillL1(const Call& call, const Local& dst,
 void LoadFractals(const Call& call, const Local& dst, const Local& src,
                   const LoadData2DParams& params) {
   Core& core = Enter(call);
-  CheckStartAndRepeats(params);
-  CheckField("srcStride", params.srcStride, 0, UINT16_MAX);
-  CheckField("dstGap", params.dstGap, 0, UINT16_MAX);
-  CheckField("addrMode", params.addrMode, 0, 0);
+  CheckStrides(params, 0);
   if (params.ifTranspose && SizeOf(src.type) != 2) {
     Fail(Rule::kType, {"only 16-bit elements can be transposed, not ", NameOf(src.type)});
   }
   IssueLoad(core, dst, src, params.repeatTimes);
   for (int64_t i = 0; i < params.repeatTimes; ++i) {
-    const int64_t offset = i * (params.dstGap + 1) * kFractalBytes;
-    const Bytes to = core.Write(dst, offset, kFractalBytes);
+    const Bytes to = WriteFractal(core, dst, i * (params.dstGap + 1));
     const Bytes from =
         core.Read(src, (params.startIndex + i * params.srcStride) * kFractalBytes, kFractalBytes);
     to.CopyFrom(from, kFractalBytes);
-    for (int at = 0; params.ifTranspose && at < kFractalRows * kFractalRows; ++at) {
-      (to + 2 * at).CopyFrom(from + 2 * (at % kFractalRows * kFractalRows + at / kFractalRows), 2);
+    if (!params.ifTranspose) continue;
+    TransposeSquare<16, 16>(&to.data, from.data);
+    if (AnySet(from.poison, kFractalBytes)) TransposeSquare<16, 16>(&to.poison, from.poison);
+  }
+}
+
+void LoadFractals(const Call& call, const Local& dst, const Global& src,
+                  const LoadData2DParams& params) {
+  Core& core = Enter(call);
+  const bool l0 = dst.memory == Memory::kL0a || dst.memory == Memory::kL0b;
+  CheckStrides(params, !l0);
+  if (params.ifTranspose) Fail(Rule::kField, {"a load from global memory cannot transpose"});
+  core.CheckOperand("dst", dst, l0 ? dst.memory : Memory::kL1, l0 ? kFractalBytes : kBlockBytes);
+  if (!params.repeatTimes) return;
+  const int64_t last = params.repeatTimes - 1;
+  Global lowest = src;
+  lowest.address += (params.startIndex - params.addrMode * last * params.srcStride) * kFractalBytes;
+  const Bursts bursts{params.repeatTimes, kFractalBytes, params.srcStride * kFractalBytes};
+  core.Issue(PIPE_MTE2, kInstructionCycles);
+  const Bytes global = core.chip.global.Copy(core, lowest, bursts, GlobalMemory::Kind::kRead);
+  for (int64_t i = 0; i <= last; ++i) {
+    ReadGlobal(WriteFractal(core, dst, i * (params.dstGap + 1)), global,
+               (params.addrMode ? last - i : i) * bursts.pitch, kFractalBytes);
+  }
+}
+
+void LoadTransposed(const Call& call, const Local& dst, const Local& src,
+                    const AscendC::LoadData2dTransposeParams& params) {
+  Core& core = Enter(call);
+  CheckType(src.type,
+            {dst.memory == Memory::kL0b ? Type::kInt4 : Type::kInt8, Type::kInt8, Type::kUint8,
+             Type::kHalf, Type::kBfloat, Type::kInt32, Type::kUint32, Type::kFloat});
+  CheckStrides({params.startIndex, params.repeatTimes, params.srcStride, 0, params.dstGap, true,
+                params.addrMode},
+               1);
+  CheckField("dstFracGap", params.dstFracGap, 0, UINT16_MAX);
+  const int bits = BitsIn(src.type);
+  const int fractals = bits == 4 ? 4 : bits == 16 ? 1 : 2;
+  const auto transpose = bits == 4    ? TransposeSquare<4, 64>
+                         : bits == 8  ? TransposeSquare<8, 32>
+                         : bits == 16 ? TransposeSquare<16, 16>
+                                      : TransposeSquare<32, 16>;
+  IssueLoad(core, dst, src, params.repeatTimes * fractals);
+  std::set<int64_t> written;
+  for (int64_t i = 0; i < params.repeatTimes; ++i) {
+    const int64_t square = params.startIndex + (params.addrMode ? -i : i) * params.srcStride;
+    const Bytes from = core.Read(src, square * fractals * kFractalBytes, fractals * kFractalBytes);
+    uint8_t *data[4], *poison[4];
+    for (int part = 0; part < fractals; ++part) {
+      const int64_t fractal = i * (params.dstGap + 1) + part * (params.dstFracGap + 1);
+      if (!written.insert(fractal).second)
+        Fail(Rule::kOverlap, {"the gaps write fractal ", fractal, " twice"});
+      const Bytes to = WriteFractal(core, dst, fractal);
+      data[part] = to.data;
+      poison[part] = to.poison;
     }
-    if (dst.memory == Memory::kL0b)
-      core.l0b_is_sparse[(dst.address + offset) / kFractalBytes] = false;
+    transpose(data, from.data);
+    transpose(poison, from.poison);
   }
 }
 
@@ -96,58 +173,8 @@ void LoadSparseFractals(const Call& call, const Local& dst, const Local& src, co
   core.Use(Memory::kIndex)
       .At(dst.address / 4)
       .CopyFrom(core.Read(index, start / 4, bytes / 4), bytes / 4);
-  std::fill_n(core.l0b_is_sparse.begin() + dst.address / kFractalBytes, params.repeatTimes, true);
-}
-
-void StoreProduct(const Call& call, const Global& dst, const Local& src,
-                  const AscendC::FixpipeParamsV220& params, AscendC::CO2Layout layout) {
-  Core& core = Enter(call);
-  const bool nz = layout == AscendC::CO2Layout::NZ;
-  CheckType(src.type, {Type::kInt32, Type::kFloat});
-  const Type result = params.quantPre == F322F16    ? Type::kHalf
-                      : params.quantPre == F322BF16 ? Type::kBfloat
-                                                    : src.type;
-  if (dst.type != result || (params.quantPre != NoQuant && src.type != Type::kFloat)) {
-    Fail(Rule::kType,
-         {"this quantPre does not turn ", NameOf(src.type), " into ", NameOf(dst.type)});
-  }
-  CheckField("nSize", params.nSize, 0, 4095);
-  CheckField("mSize", params.mSize, 0, nz ? UINT16_MAX : 8192);
-  CheckField("srcStride", params.srcStride, params.mSize, UINT16_MAX);
-  CheckField("dstStride", params.dstStride, 1, UINT32_MAX);
-  if (params.srcStride % kFractalRows || (nz && params.nSize % kFractalRows)) {
-    Fail(Rule::kField, {"srcStride, and for NZ output nSize, must be multiples of 16"});
-  }
-  if (params.ndNum != 1 || params.unitFlag) {
-    Fail(Rule::kUndocumented, {"the host model has only ndNum 1 and unitFlag 0"});
-  }
-  if (!params.nSize || !params.mSize) return;
-  core.CheckOperand("src", src, Memory::kL0c, 64);
-  if (nz) CheckAligned(dst, kBlockBytes);
-  core.Issue(PIPE_FIX, kInstructionCycles);
-
-  const int size = SizeOf(dst.type);
-  const int64_t strips = CeilDiv(params.nSize, kFractalRows);
-  const Bursts bursts =
-      nz ? Bursts{strips, params.mSize * kFractalRows * size, params.dstStride * kBlockBytes}
-         : Bursts{params.mSize, params.nSize * size, params.dstStride * size};
-  constexpr int kRowBytes = kFractalRows * 4;
-  core.CheckRange(src, 0, ((strips - 1) * params.srcStride + params.mSize) * kRowBytes);
-  std::vector<uint8_t> staging(2 * bursts.count * bursts.bytes);
-  const Bytes out{staging.data(), staging.data() + staging.size() / 2};
-  for (int64_t strip = 0; strip < strips; ++strip) {
-    const Bytes in = core.Read(src, strip * params.srcStride * kRowBytes, params.mSize * kRowBytes);
-    const int64_t columns = std::min<int64_t>(kFractalRows, params.nSize - strip * kFractalRows);
-    for (int64_t row = 0; row < params.mSize; ++row) {
-      const int64_t first = nz ? (strip * params.mSize + row) * kFractalRows
-                               : row * params.nSize + strip * kFractalRows;
-      for (int64_t i = 0; i < columns; ++i) {
-        Finish(out + (first + i) * size, dst.type, in + (row * kRowBytes + i * 4), src.type,
-               params.reluEn);
-      }
-    }
-  }
-  StoreBursts(core, dst, bursts, out, bursts.bytes);
+  std::fill_n(core.cube.l0b_is_sparse.begin() + dst.address / kFractalBytes, params.repeatTimes,
+              true);
 }
 
 }  // namespace ascend_ops::sim

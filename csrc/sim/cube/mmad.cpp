@@ -3,7 +3,7 @@
 // A fractal is 16 rows of 32 bytes along k. A's fractals run along k first (Zz), and B's, whose
 // rows are the product's columns, along n first (Zn). C's are 16 x 16 and run along m first (Nz).
 #include "model/cube.h"
-#include "sim/core.h"
+#include "sim/cube/unit_flags.h"
 #include "sim/lanes.h"
 
 namespace ascend_ops::sim {
@@ -13,32 +13,39 @@ constexpr int kMaxSide = 4095;
 // From this many fractals of C, the hardware orders successive products by itself.
 constexpr int kSelfOrderedFractals = 10;
 constexpr int kSparseDepth = 2 * kBlockBytes;  // The unpacked k of one fractal of B.
-constexpr int kChunk = 64;                     // Rows are padded to this, so that Dot vectorises.
+constexpr int kChunk = 64;  // Rows are padded to this, so that integer sums vectorise.
 
 // An operand as plain rows along k, padded with zeros.
 template <typename Wide>
 struct Rows {
   Rows(int64_t count, int64_t depth)
-      : pitch(RoundUp(depth, kChunk)), values(RoundUp(count, 4) * pitch), poisoned(count) {}
+      : pitch(RoundUp(depth, kChunk)),
+        values(RoundUp(count, kFractalRows) * pitch),
+        poisoned(count) {}
 
   int64_t pitch;
   std::vector<Wide> values;
   std::vector<uint8_t> poisoned;
 };
 
-// The steps are the distances between fractals, in fractals.
+// `row_step` counts the bytes between fractals along the rows, and `k_step` between blocks along k.
 template <typename T, typename Wide>
 Rows<Wide> Unpack(Bytes fractals, int64_t count, int64_t depth, int64_t row_step, int64_t k_step) {
-  constexpr int64_t kPerBlock = kBlockBytes / sizeof(T);
+  constexpr int64_t kPerBlock = 8 * kBlockBytes / BitsIn(TypeOf<T>());
   Rows<Wide> rows(count, depth);
   for (int64_t row = 0; row < count; ++row) {
     for (int64_t k = 0; k < depth; k += kPerBlock) {
-      const int64_t fractal = row / kFractalRows * row_step + k / kPerBlock * k_step;
-      const Bytes block = fractals + (fractal * kFractalBytes + row % kFractalRows * kBlockBytes);
+      const Bytes block = fractals + (row / kFractalRows * row_step + k / kPerBlock * k_step +
+                                      row % kFractalRows * kBlockBytes);
       const int64_t valid = std::min(kPerBlock, depth - k);
-      rows.poisoned[row] |= AnySet(block.poison, valid * sizeof(T));
+      rows.poisoned[row] |= AnySet(block.poison, BytesOf<T>(valid));
       Wide* out = &rows.values[row * rows.pitch + k];
-      for (int64_t i = 0; i < valid; ++i) out[i] = Element<T>(block.data, i);
+      if constexpr (std::is_same_v<T, Int4>) {
+        rows.poisoned[row] |= valid % 2 && NibbleAt(block.poison, valid - 1);
+        for (int64_t i = 0; i < valid; ++i) out[i] = Int4(NibbleAt(block.data, i));
+      } else {
+        for (int64_t i = 0; i < valid; ++i) out[i] = Element<T>(block.data, i);
+      }
     }
   }
   return rows;
@@ -74,43 +81,117 @@ Rows<int16_t> UnpackSparse(Bytes fractals, Bytes indices, int64_t count, int64_t
   return rows;
 }
 
-// One row of A with four rows of B.
-template <typename Total, typename Wide>
-std::array<Total, 4> Dot(const Wide* a, const Wide* b, int64_t pitch) {
-  Total t0 = 0, t1 = 0, t2 = 0, t3 = 0;
-  const uint64_t length = static_cast<uint64_t>(pitch) / kChunk * kChunk;
-  for (uint64_t k = 0; k < length; ++k) {
-    t0 += a[k] * b[k];
-    t1 += a[k] * b[pitch + k];
-    t2 += a[k] * b[2 * pitch + k];
-    t3 += a[k] * b[3 * pitch + k];
-  }
-  return {t0, t1, t2, t3};
-}
+// The products of four rows of A with one strip of 16 rows of B, each summed in the order of k.
+template <typename Total>
+using Tile = std::array<std::array<Total, kFractalRows>, 4>;
 
-// The padding of C's last fractals is undefined afterwards.
-template <typename Total, typename Wide>
-void Accumulate(Bytes c, const Rows<Wide>& a, const Rows<Wide>& b, const AscendC::MmadParams& p) {
-  const int64_t height = RoundUp(p.m, kFractalRows);
-  for (int64_t column = 0; column < RoundUp(p.n, kFractalRows); column += 4) {
-    for (int64_t row = 0; row < height; ++row) {
-      const int64_t first =
-          (column / kFractalRows * height + row) * kFractalRows + column % kFractalRows;
-      if (row >= p.m || column >= p.n || a.poisoned[row]) {
-        (c + first * 4).Poison(4 * sizeof(Total));
-        continue;
+struct IntegerStrip {
+  IntegerStrip(const Rows<int16_t>& b, int64_t first, int64_t) : rows(&b.values[first * b.pitch]) {}
+
+  Tile<int32_t> Times(const int16_t* a, int64_t pitch) const {
+    Tile<int32_t> tile;
+    const uint64_t length = static_cast<uint64_t>(pitch) / kChunk * kChunk;
+    for (int column = 0; column < kFractalRows; ++column) {
+      const int16_t* b = rows + column * pitch;
+      int32_t t0 = 0, t1 = 0, t2 = 0, t3 = 0;
+      for (uint64_t k = 0; k < length; ++k) {
+        t0 += b[k] * a[k];
+        t1 += b[k] * a[pitch + k];
+        t2 += b[k] * a[2 * pitch + k];
+        t3 += b[k] * a[3 * pitch + k];
       }
-      const auto totals =
-          Dot<Total>(&a.values[row * a.pitch], &b.values[column * b.pitch], a.pitch);
-      for (int i = 0; i < 4; ++i) {
-        const Total before = p.cmatrixInitVal ? 0 : Element<Total>(c.data, first + i);
-        const bool poisoned = column + i >= p.n || b.poisoned[column + i] ||
-                              (!p.cmatrixInitVal && Element<uint32_t>(c.poison, first + i));
-        SetElement(c.data, first + i, Sum(before, totals[i]));
-        SetElement<uint32_t>(c.poison, first + i, poisoned ? UINT32_MAX : 0);
-      }
+      tile[0][column] = t0, tile[1][column] = t1, tile[2][column] = t2, tile[3][column] = t3;
+    }
+    return tile;
+  }
+
+  const int16_t* rows;
+};
+
+// The strip is turned so that its 16 sums advance side by side.
+struct FloatStrip {
+  using Four = float __attribute__((vector_size(16)));
+
+  FloatStrip(const Rows<float>& b, int64_t first, int64_t depth) : steps(depth) {
+    for (int i = 0; i < kFractalRows; ++i) {
+      for (int64_t k = 0; k < depth; ++k)
+        steps[k][i / 4][i % 4] = b.values[(first + i) * b.pitch + k];
     }
   }
+
+  Tile<float> Times(const float* a, int64_t pitch) const {
+    Tile<float> tile;
+    for (int row = 0; row < 4; row += 2) {
+      const float* top = a + row * pitch;
+      Four sums[2][4] = {};
+      for (const auto& step : steps) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          sums[0][i] += step[i] * top[0];
+          sums[1][i] += step[i] * top[pitch];
+        }
+        ++top;
+      }
+      std::memcpy(&tile[row], sums, sizeof(sums));
+    }
+    return tile;
+  }
+
+  std::vector<std::array<Four, 4>> steps;
+};
+
+// What C starts from: nothing, itself, or a row of biases.
+struct Start {
+  bool from_zero;
+  Bytes bias;
+};
+
+// The padding of C's last fractals is undefined afterwards.
+template <typename Wide>
+void Accumulate(Bytes c, const Rows<Wide>& a, const Rows<Wide>& b, const AscendC::MmadParams& p,
+                const Start& start) {
+  constexpr bool kInteger = std::is_integral_v<Wide>;
+  using Total = std::conditional_t<kInteger, int32_t, float>;
+  constexpr int kRowBytes = kFractalRows * sizeof(Total);
+  const int64_t height = RoundUp(p.m, kFractalRows);
+  for (int64_t column = 0; column < p.n; column += kFractalRows) {
+    const std::conditional_t<kInteger, IntegerStrip, FloatStrip> strip(b, column, p.k);
+    uint32_t undefined[kFractalRows];
+    for (int i = 0; i < kFractalRows; ++i)
+      undefined[i] = column + i >= p.n || b.poisoned[column + i] ? UINT32_MAX : 0;
+    Tile<Total> tile;
+    for (int64_t row = 0; row < height; ++row) {
+      const Bytes out = c + (column / kFractalRows * height + row) * kRowBytes;
+      if (row < p.m && row % 4 == 0) tile = strip.Times(&a.values[row * a.pitch], a.pitch);
+      if (row >= p.m || a.poisoned[row]) {
+        out.Poison(kRowBytes);
+        continue;
+      }
+      Total sums[kFractalRows] = {};
+      uint32_t poison[kFractalRows] = {};
+      if (!start.from_zero) {
+        const Bytes before = start.bias.data ? start.bias + column * sizeof(Total) : out;
+        std::memcpy(sums, before.data, kRowBytes);
+        std::memcpy(poison, before.poison, kRowBytes);
+      }
+      for (int i = 0; i < kFractalRows; ++i) {
+        sums[i] = Sum(sums[i], tile[row % 4][i]);
+        poison[i] = (poison[i] ? UINT32_MAX : 0) | undefined[i];
+      }
+      std::memcpy(out.data, sums, kRowBytes);
+      std::memcpy(out.poison, poison, kRowBytes);
+    }
+  }
+}
+
+Start ReadStart(Core& core, const Local& c, const Local* bias, const AscendC::MmadParams& p) {
+  const bool from_zero = p.cmatrixInitVal && !p.isBias;
+  if (!bias && !p.cmatrixSource) return {from_zero, {}};
+  if (from_zero) Fail(Rule::kField, {"cmatrixInitVal would start from 0, not from the bias"});
+  const Local table = bias ? *bias : core.allocator.TensorAt(Memory::kBias, c.type, 0);
+  CheckType(table.type, {c.type});
+  core.CheckOperand("bias", table, Memory::kBias, 64);
+  return {false, core.Read(table, 0, RoundUp(p.n, kFractalRows) * 4)};
 }
 
 // Accepts only the use that CANN's Matmul makes of the instruction.
@@ -122,7 +203,7 @@ void CheckSparse(const Core& core, const Local& b, int64_t fractals, int64_t dep
     Fail(Rule::kUndocumented, {"B must start at either half of L0B, not at ", b.address});
   }
   for (int64_t i = 0; i < fractals; ++i) {
-    if (!core.l0b_is_sparse[b.address / kFractalBytes + i]) {
+    if (!core.cube.l0b_is_sparse[b.address / kFractalBytes + i]) {
       Fail(Rule::kUninitialised, {"fractal ", i, " of B did not come from LoadDataWithSparse"});
     }
   }
@@ -130,52 +211,61 @@ void CheckSparse(const Core& core, const Local& b, int64_t fractals, int64_t dep
 
 }  // namespace
 
-void Multiply(const Call& call, const Local& c, const Local& a, const Local& b,
+void Multiply(const Call& call, const Local& c, const Local& a, const Local& b, const Local* bias,
               const AscendC::MmadParams& params, bool sparse) {
   Core& core = Enter(call);
-  if (a.type == Type::kFloat || params.unitFlag || params.cmatrixSource || params.m == 1) {
-    Fail(Rule::kUndocumented, {"the host model has no float operands, unitFlag, bias table or "
-                               "m = 1 (GEMV, which MmadWithSparse lacks: raise m to 16)"});
-  }
-  CheckType(a.type, {Type::kInt8, Type::kHalf, Type::kBfloat});
-  CheckType(c.type, {a.type == Type::kInt8 ? Type::kInt32 : Type::kFloat});
+  if (sparse && params.m == 1)
+    Fail(Rule::kUndocumented, {"MmadWithSparse has no GEMV mode: raise m to 16"});
+  CheckType(a.type, {Type::kInt4, Type::kInt8, Type::kHalf, Type::kBfloat, Type::kFloat});
+  CheckType(b.type, {a.type});
+  CheckType(c.type, {SizeOf(a.type) == 1 ? Type::kInt32 : Type::kFloat});
   CheckField("m", params.m, 0, kMaxSide);
   CheckField("n", params.n, 0, kMaxSide);
   CheckField("k", params.k, 0, kMaxSide);
   if (!params.m || !params.n || !params.k) return;
-  core.CheckOperand("C", c, Memory::kL0c, 2 * kFractalBytes);
+  core.CheckOperand("C", c, Memory::kL0c, kProductFractalBytes);
   core.CheckOperand("A", a, Memory::kL0a, kFractalBytes);
   core.CheckOperand("B", b, Memory::kL0b, kFractalBytes);
 
+  const bool wide = a.type == Type::kFloat;
   const int64_t m = CeilDiv(params.m, kFractalRows);
   const int64_t n = CeilDiv(params.n, kFractalRows);
-  const int64_t k = CeilDiv(params.k * SizeOf(a.type), kBlockBytes);
+  const int64_t k = CeilDiv(params.k * BitsIn(a.type), 8 * kBlockBytes);
   const int64_t b_fractals = n * (sparse ? CeilDiv(k, 2) : k);
   const bool large = (params.m / kFractalRows) * (params.n / kFractalRows) >= kSelfOrderedFractals;
   const Clock before = core.Before(PIPE_M);
   const Clock in_order = core.After(PIPE_M);
-  core.Issue(PIPE_M, m * b_fractals).after =
-      large && core.last_product_was_large ? in_order : before;
-  core.last_product_was_large = large;
+  core.Issue(PIPE_M, kMmadCycles + m * b_fractals * (wide ? 2 : 1)).after =
+      large && core.cube.last_product_was_large ? in_order : before;
+  core.cube.last_product_was_large = large;
+  TakeTurn(core, params.unitFlag, c, 0, m * n * kProductFractalBytes);
 
-  const Bytes left = core.Read(a, 0, m * k * kFractalBytes);
-  const Bytes right = core.Read(b, 0, b_fractals * kFractalBytes);
-  const Bytes out = core.Write(c, 0, m * n * 2 * kFractalBytes);
+  // With m = 1, A is a plain vector.
+  const int64_t a_row_step = (wide && params.kDirectionAlign ? RoundUp(k, 2) : k) * kFractalBytes;
+  const int64_t a_k_step = params.m == 1 ? kBlockBytes : kFractalBytes;
+  // Fractals of float are 8 deep but 16 wide, which the vendor does not count as the tensor's own.
+  const auto padded = [&](const Local& tensor) {
+    return wide ? core.allocator.WithSlack(tensor) : tensor;
+  };
+  const Bytes left = core.Read(padded(a), 0, (m - 1) * a_row_step + k * a_k_step);
+  const Bytes right = core.Read(padded(b), 0, b_fractals * kFractalBytes);
+  const Start start = ReadStart(core, c, bias, params);
+  const Bytes out = core.Write(c, 0, m * n * kProductFractalBytes);
   if (sparse) CheckSparse(core, b, b_fractals, params.k);
-  Dispatch<int8_t, Half, Bfloat>(a.type, [&](auto zero) {
+  Dispatch<Int4, int8_t, Half, Bfloat, float>(a.type, [&](auto zero) {
     using T = decltype(zero);
-    constexpr bool kInteger = std::is_integral_v<T>;
-    using Wide = std::conditional_t<kInteger, int16_t, float>;
-    using Total = std::conditional_t<kInteger, int32_t, float>;
-    const Rows<Wide> rows = Unpack<T, Wide>(left, params.m, params.k, k, 1);
-    if constexpr (kInteger) {
+    using Wide = std::conditional_t<sizeof(T) == 1, int16_t, float>;
+    const Rows<Wide> rows = Unpack<T, Wide>(left, params.m, params.k, a_row_step, a_k_step);
+    if constexpr (std::is_same_v<T, int8_t>) {
       if (sparse) {
         const Bytes indices = core.Use(Memory::kIndex).At(b.address / 4);
-        return Accumulate<Total>(out, rows, UnpackSparse(right, indices, params.n, params.k),
-                                 params);
+        return Accumulate(out, rows, UnpackSparse(right, indices, params.n, params.k), params,
+                          start);
       }
     }
-    Accumulate<Total>(out, rows, Unpack<T, Wide>(right, params.n, params.k, 1, n), params);
+    Accumulate(out, rows,
+               Unpack<T, Wide>(right, params.n, params.k, kFractalBytes, n * kFractalBytes), params,
+               start);
   });
 }
 

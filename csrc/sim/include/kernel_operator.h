@@ -7,10 +7,14 @@
 
 #include "model/copy.h"
 #include "model/cube.h"
+#include "model/debug.h"
 #include "model/launch.h"
+#include "model/load.h"
 #include "model/pipe.h"
+#include "model/queue.h"
 #include "model/rearrange.h"
 #include "model/reduce.h"
+#include "model/scalar.h"
 #include "model/select.h"
 #include "model/tensor.h"
 #include "model/vector.h"
@@ -19,5 +23,9 @@
 #define __aicore__
 #define __gm__
 #define __ubuf__
+#define __cbuf__
+#define __ca__
+#define __cb__
+#define __cc__
 #define __schedmode__(mode)
 #define GM_ADDR __gm__ uint8_t*

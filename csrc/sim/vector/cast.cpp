@@ -1,6 +1,7 @@
 // Cast: the pairs of types that an A2 has, and its rounding modes.
 #include <limits>
 
+#include "model/scalar.h"
 #include "sim/vector/unit.h"
 
 namespace ascend_ops::sim {
@@ -153,6 +154,17 @@ const Conversion& FindConversion(Type from, Type to, RoundMode mode) {
 }
 
 }  // namespace
+
+uint64_t ConvertScalar(const Call& call, float value, Type to, RoundMode mode) {
+  Enter(call);
+  if (to == Type::kHalf && mode == RoundMode::CAST_ODD)
+    return BitsOf(ConvertOne<Half>(value, mode));
+  if (to != Type::kInt32 || mode < RoundMode::CAST_RINT || mode > RoundMode::CAST_ROUND) {
+    Fail(Rule::kType, {"the scalar unit casts to half with CAST_ODD, and to int32_t with "
+                       "CAST_RINT, FLOOR, CEIL or ROUND"});
+  }
+  return BitsOf(ConvertOne<int32_t>(value, mode));
+}
 
 void SetDequantScale(const Call& call, Half scale) { Enter(call).vector.dequant_scale = scale; }
 

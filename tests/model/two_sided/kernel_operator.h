@@ -7,6 +7,7 @@ extern "C" __attribute__((device)) void* memcpy(void*, const void*, __SIZE_TYPE_
 
 // Ahead of the pragma, so that these stay on the host.
 #include <cstdint>
+#include <cstdio>
 #include <cstring>
 #include <type_traits>
 

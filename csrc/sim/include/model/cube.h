@@ -1,60 +1,35 @@
-// The cube core: loads from L1 into L0, matrix products, and Fixpipe.
+// The cube core's matrix products, and Fixpipe, which carries them off.
 #pragma once
 
 #include "model/tensor.h"
 
-enum QuantMode_t { NoQuant, F322F16, F322BF16 };
+// Those that start with V take a scale for each column.
+enum QuantMode_t {
+  NoQuant,
+  F322F16,
+  F322BF16,
+  DEQF16,
+  VDEQF16,
+  QF322B8_PRE,
+  VQF322B8_PRE,
+  REQ8,
+  VREQ8
+};
 
 namespace AscendC {
 
 constexpr int32_t BLOCK_CUBE = 16;
 
-// Everything counts fractals of 512 bytes.
-struct LoadData2DParams {
-  LoadData2DParams() = default;
-  LoadData2DParams(sim::Integer start, sim::Integer repeats, sim::Integer src_stride,
-                   sim::Integer reserved, sim::Integer dst_gap, bool transpose, sim::Integer mode)
-      : startIndex(start),
-        repeatTimes(repeats),
-        srcStride(src_stride),
-        sid(reserved),
-        dstGap(dst_gap),
-        ifTranspose(transpose),
-        addrMode(mode) {}
-
-  int64_t startIndex = 0;
-  int64_t repeatTimes = 0;
-  int64_t srcStride = 0;
-  int64_t sid = 0;
-  int64_t dstGap = 0;
-  bool ifTranspose = false;
-  int64_t addrMode = 0;
-};
-using LoadData2dParams = LoadData2DParams;
-
-// Lengths and gaps count 32-byte blocks.
-template <typename T>
-struct InitConstValueParams {
-  InitConstValueParams() = default;
-  InitConstValueParams(sim::Integer repeats, sim::Integer blocks, sim::Integer gap, T value)
-      : repeatTimes(repeats), blockNum(blocks), dstGap(gap), initValue(value) {}
-
-  int64_t repeatTimes = 0;
-  int64_t blockNum = 0;
-  int64_t dstGap = 0;
-  T initValue = 0;
-};
-
 struct MmadParams {
   MmadParams() = default;
-  MmadParams(sim::Integer rows, sim::Integer columns, sim::Integer depth, sim::Integer unit_flag,
-             bool from_bias_table, bool from_zero)
-      : m(rows),
-        n(columns),
-        k(depth),
+  MmadParams(sim::Integer m, sim::Integer n, sim::Integer k, sim::Integer unit_flag,
+             bool cmatrix_source, bool cmatrix_init_val)
+      : m(m),
+        n(n),
+        k(k),
         unitFlag(unit_flag),
-        cmatrixSource(from_bias_table),
-        cmatrixInitVal(from_zero) {}
+        cmatrixSource(cmatrix_source),
+        cmatrixInitVal(cmatrix_init_val) {}
 
   int64_t m = 0;
   int64_t n = 0;
@@ -62,12 +37,15 @@ struct MmadParams {
   int64_t unitFlag = 0;
   bool cmatrixSource = false;
   bool cmatrixInitVal = true;
+  bool isBias = false;  // The old way to ask for C += A * B.
+  bool kDirectionAlign = false;
 };
 
 enum class CO2Layout { NZ, ROW_MAJOR };
 
 struct FixpipeConfig {
   CO2Layout format;
+  bool isToUB = false;
 };
 
 inline constexpr FixpipeConfig CFG_NZ{CO2Layout::NZ};
@@ -75,9 +53,28 @@ inline constexpr FixpipeConfig CFG_ROW_MAJOR{CO2Layout::ROW_MAJOR};
 
 struct FixpipeParamsV220 {
   FixpipeParamsV220() = default;
-  FixpipeParamsV220(sim::Integer columns, sim::Integer rows, sim::Integer src_stride,
-                    sim::Integer dst_stride, bool relu)
-      : nSize(columns), mSize(rows), srcStride(src_stride), dstStride(dst_stride), reluEn(relu) {}
+  FixpipeParamsV220(sim::Integer n_size, sim::Integer m_size, sim::Integer src_stride,
+                    sim::Integer dst_stride, bool relu_en)
+      : nSize(n_size),
+        mSize(m_size),
+        srcStride(src_stride),
+        dstStride(dst_stride),
+        reluEn(relu_en) {}
+  FixpipeParamsV220(sim::Integer n_size, sim::Integer m_size, sim::Integer src_stride,
+                    sim::Integer dst_stride, bool relu_en, QuantMode_t quant_pre,
+                    sim::Integer deq_scalar, sim::Integer nd_num, sim::Integer src_nd_stride,
+                    sim::Integer dst_nd_stride, sim::Integer unit_flag)
+      : nSize(n_size),
+        mSize(m_size),
+        srcStride(src_stride),
+        dstStride(dst_stride),
+        reluEn(relu_en),
+        quantPre(quant_pre),
+        deqScalar(deq_scalar),
+        ndNum(nd_num),
+        srcNdStride(src_nd_stride),
+        dstNdStride(dst_nd_stride),
+        unitFlag(unit_flag) {}
 
   int64_t nSize = 0;
   int64_t mSize = 0;
@@ -85,66 +82,128 @@ struct FixpipeParamsV220 {
   int64_t dstStride = 0;  // Elements between rows; for NZ, 32-byte blocks between strips.
   bool reluEn = false;
   QuantMode_t quantPre = NoQuant;
+  int64_t deqScalar = 0;
   int64_t ndNum = 1;
-  int64_t srcNdStride = 0;
+  int64_t srcNdStride = 0;  // In fractals of 1024 bytes.
   int64_t dstNdStride = 0;
   int64_t unitFlag = 0;
+  bool isChannelSplit = false;
+};
+
+struct DataCopyCO12DstParams {
+  DataCopyCO12DstParams() = default;
+  DataCopyCO12DstParams(sim::Integer n_size, sim::Integer m_size, sim::Integer dst_stride,
+                        sim::Integer src_stride, QuantMode_t quant_pre, sim::Integer relu_pre,
+                        bool channel_split, bool nz2nd_en)
+      : nSize(n_size),
+        mSize(m_size),
+        dstStride(dst_stride),
+        srcStride(src_stride),
+        quantPre(quant_pre),
+        reluPre(relu_pre),
+        channelSplit(channel_split),
+        nz2ndEn(nz2nd_en) {}
+
+  int64_t sid = 0;
+  int64_t nSize = 0;
+  int64_t mSize = 0;
+  int64_t dstStride = 0;
+  int64_t srcStride = 0;
+  int64_t unitFlag = 0;
+  QuantMode_t quantPre = NoQuant;
+  int64_t reluPre = 0;
+  bool channelSplit = false;
+  bool nz2ndEn = false;
 };
 
 }  // namespace AscendC
 
 namespace ascend_ops::sim {
 
-void FillL1(const Call&, const Local& dst, const AscendC::InitConstValueParams<uint64_t>&);
-void LoadFractals(const Call&, const Local& dst, const Local& src,
-                  const AscendC::LoadData2DParams&);
-void LoadSparseFractals(const Call&, const Local& dst, const Local& src, const Local& index,
-                        const AscendC::LoadData2DParams&);
-void Multiply(const Call&, const Local& c, const Local& a, const Local& b,
+// `bias` may be null.
+void Multiply(const Call&, const Local& c, const Local& a, const Local& b, const Local* bias,
               const AscendC::MmadParams&, bool sparse);
-void StoreProduct(const Call&, const Global& dst, const Local& src,
+// `scales`, in L1, may be null.
+void StoreProduct(const Call&, const Global& dst, const Local& src, const Local* scales,
                   const AscendC::FixpipeParamsV220&, AscendC::CO2Layout layout);
+void StoreProduct(const Call&, const Local& dst, const Local& src, const Local* scales,
+                  const AscendC::FixpipeParamsV220&, AscendC::CO2Layout layout);
+// These take their scales and ndNum from the registers.
+void CopyProduct(const Call&, const Global& dst, const Local& src,
+                 const AscendC::DataCopyCO12DstParams&);
+void CopyProduct(const Call&, const Local& dst, const Local& src,
+                 const AscendC::DataCopyCO12DstParams&);
+void SetScale(const Call&, uint64_t scale);
+void SetScales(const Call&, const Local& scales, bool clear_unit_flags);
+void SetMatrices(const Call&, int64_t count, int64_t src_stride, int64_t dst_stride);
 
 }  // namespace ascend_ops::sim
 
 namespace AscendC {
 
-template <typename T>
-void InitConstValue(const LocalTensor<T>& dst, const InitConstValueParams<T>& params,
-                    sim::Site site = sim::Here()) {
-  sim::FillL1({"InitConstValue", site}, dst.view(),
-              {params.repeatTimes, params.blockNum, params.dstGap, sim::BitsOf(params.initValue)});
-}
-
-template <typename T>
-void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params,
-              sim::Site site = sim::Here()) {
-  sim::LoadFractals({"LoadData", site}, dst.view(), src.view(), params);
-}
-
-inline void LoadDataWithSparse(const LocalTensor<int8_t>& dst, const LocalTensor<int8_t>& src,
-                               const LocalTensor<uint8_t>& index, const LoadData2DParams& params,
-                               sim::Site site = sim::Here()) {
-  sim::LoadSparseFractals({"LoadDataWithSparse", site}, dst.view(), src.view(), index.view(),
-                          params);
-}
-
-template <typename T, typename U>
-void Mmad(const LocalTensor<T>& c, const LocalTensor<U>& a, const LocalTensor<U>& b,
+template <typename T, typename U, typename S = U>
+void Mmad(const LocalTensor<T>& c, const LocalTensor<U>& a, const LocalTensor<S>& b,
           const MmadParams& params, sim::Site site = sim::Here()) {
-  sim::Multiply({"Mmad", site}, c.view(), a.view(), b.view(), params, false);
+  sim::Multiply({"Mmad", site}, c.view(), a.view(), b.view(), nullptr, params, false);
+}
+
+template <typename T, typename U, typename S, typename V>
+void Mmad(const LocalTensor<T>& c, const LocalTensor<U>& a, const LocalTensor<S>& b,
+          const LocalTensor<V>& bias, const MmadParams& params, sim::Site site = sim::Here()) {
+  sim::Multiply({"Mmad", site}, c.view(), a.view(), b.view(), &bias.view(), params, false);
 }
 
 inline void MmadWithSparse(const LocalTensor<int32_t>& c, const LocalTensor<int8_t>& a,
                            const LocalTensor<int8_t>& b, const MmadParams& params,
                            sim::Site site = sim::Here()) {
-  sim::Multiply({"MmadWithSparse", site}, c.view(), a.view(), b.view(), params, true);
+  sim::Multiply({"MmadWithSparse", site}, c.view(), a.view(), b.view(), nullptr, params, true);
 }
 
-template <typename T, typename U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR>
-void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
+// The order in which the fractals are made changes no result.
+inline void SetMMRowMajor() {}
+inline void SetMMColumnMajor() {}
+
+template <typename T, typename U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR,
+          template <typename> class Dst>
+void Fixpipe(const Dst<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
              sim::Site site = sim::Here()) {
-  sim::StoreProduct({"Fixpipe", site}, dst.view(), src.view(), params, kConfig.format);
+  sim::StoreProduct({"Fixpipe", site}, dst.view(), src.view(), nullptr, params, kConfig.format);
+}
+
+template <typename T, typename U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR,
+          template <typename> class Dst>
+void Fixpipe(const Dst<T>& dst, const LocalTensor<U>& src, const LocalTensor<uint64_t>& scales,
+             const FixpipeParamsV220& params, sim::Site site = sim::Here()) {
+  sim::StoreProduct({"Fixpipe", site}, dst.view(), src.view(), &scales.view(), params,
+                    kConfig.format);
+}
+
+template <typename T, typename U, template <typename> class Dst, typename Params,
+          typename = std::enable_if_t<std::is_same_v<Params, DataCopyCO12DstParams>>>
+void DataCopy(const Dst<T>& dst, const LocalTensor<U>& src, const Params& params,
+              sim::Site site = sim::Here()) {
+  sim::CopyProduct({"DataCopy", site}, dst.view(), src.view(), params);
+}
+
+inline void SetFixpipePreQuantFlag(uint64_t scale, sim::Site site = sim::Here()) {
+  sim::SetScale({"SetFixpipePreQuantFlag", site}, scale);
+}
+
+template <typename T>
+void SetFixPipeConfig(const LocalTensor<T>& scales, bool clear_unit_flags = false,
+                      sim::Site site = sim::Here()) {
+  sim::SetScales({"SetFixPipeConfig", site}, scales.view(), clear_unit_flags);
+}
+
+template <typename T>
+void SetFixPipeConfig(const LocalTensor<T>& /* reserved */, const LocalTensor<T>& scales,
+                      bool clear_unit_flags = false, sim::Site site = sim::Here()) {
+  SetFixPipeConfig(scales, clear_unit_flags, site);
+}
+
+inline void SetFixpipeNz2ndFlag(int64_t count, int64_t src_stride, int64_t dst_stride,
+                                sim::Site site = sim::Here()) {
+  sim::SetMatrices({"SetFixpipeNz2ndFlag", site}, count, src_stride, dst_stride);
 }
 
 }  // namespace AscendC

@@ -1,4 +1,4 @@
-// Buffers, queues, flags and barriers.
+// Flags and barriers, within a core and between cores.
 #pragma once
 
 #include "model/tensor.h"
@@ -41,13 +41,16 @@ enum class HardEvent : uint8_t {
   ASCEND_SIM_EVENTS(M, FIX),
   ASCEND_SIM_EVENTS(MTE2, FIX),
   ASCEND_SIM_EVENTS(MTE1, FIX),
+  ASCEND_SIM_EVENTS(MTE1, MTE3),
+  ASCEND_SIM_EVENTS(MTE3, FIX),
 #undef ASCEND_SIM_EVENTS
   M_S = PIPE_M * 8 + PIPE_S,
   FIX_S = PIPE_FIX * 8 + PIPE_S,
 };
 
+enum class MemDsbT { ALL, DDR, UB, SEQ };
+
 using TEventID = int8_t;
-class TPipe;
 
 }  // namespace AscendC
 
@@ -59,35 +62,20 @@ void Barrier(const Call& call, pipe_t pipe);
 void RaiseCrossCoreFlag(const Call& call, int mode, pipe_t pipe, int id);
 void AwaitCrossCoreFlag(const Call& call, int id);
 void SyncVectorCores(const Call& call);
+void SyncAllCores(const Call& call);
+void ScalarBarrier(const Call& call, AscendC::MemDsbT memory);
 void ResetCoreState(const Call& call);
 
-// The state of a TPipe and of its queues belongs to the running core. Queues go by number.
-void OpenPipe(const Call& call, AscendC::TPipe* pipe);
-void ResetPipe(const Call& call);
-void ClosePipe(const Call& call, const AscendC::TPipe* pipe);
-AscendC::TPipe* CurrentPipe(const Call& call);
-int FreeEventId(const Call& call, AscendC::HardEvent event, bool reserve);
-void ReleaseEventId(const Call& call, AscendC::HardEvent event, int id);
-Local NewBuffer(const Call& call, AscendC::TPosition position, int64_t bytes);
-Local PartOfBuffer(const Call& call, const Local& buffer, int64_t offset, int64_t bytes);
-int NewQueue(const Call& call, AscendC::TPosition from, AscendC::TPosition to, int depth,
-             int64_t buffers, int64_t bytes);
-Local TakeBuffer(const Call& call, int queue);
-void Enqueue(const Call& call, int queue, const Local& tensor);
-Local Dequeue(const Call& call, int queue);
-void ReturnBuffer(const Call& call, int queue, const Local& tensor);
-
-// The path of the data that a TQue at `position` carries.
-constexpr AscendC::TPosition QueueSource(AscendC::TPosition position) {
-  using P = AscendC::TPosition;
-  if (position == P::A2) return P::A1;
-  if (position == P::B2) return P::B1;
-  return position == P::VECOUT || position == P::CO1 ? position : P::GM;
-}
-
-constexpr AscendC::TPosition QueueDestination(AscendC::TPosition position) {
-  return QueueSource(position) == position ? AscendC::TPosition::GM : position;
-}
+struct Workspaces {
+  Global shared;
+  Local scratch;
+};
+void SyncInSoftware(const Call& call, const Workspaces&, int cores);
+void PostSignal(const Call& call, const Workspaces&, int block, int event, bool vectors_only);
+void AwaitSignal(const Call& call, const Workspaces&, int block, int event, bool vectors_only);
+void OpenRelay(const Call& call, const Workspaces&);
+void AwaitRelay(const Call& call, const Workspaces&);
+void PassRelay(const Call& call, const Workspaces&);
 
 }  // namespace ascend_ops::sim
 
@@ -121,113 +109,59 @@ void CrossCoreWaitFlag(int32_t id, sim::Site site = sim::Here()) {
 
 template <bool kVectorCoresOnly = true>
 void SyncAll(sim::Site site = sim::Here()) {
-  static_assert(kVectorCoresOnly, "the host model has SyncAll for vector cores only");
-  sim::SyncVectorCores({"SyncAll", site});
+  (kVectorCoresOnly ? sim::SyncVectorCores : sim::SyncAllCores)({"SyncAll", site});
 }
+
+// The calls from here to NotifyNextBlock signal through `shared`, which is in global memory.
+template <bool kVectorCoresOnly = true>
+void SyncAll(const GlobalTensor<int32_t>& shared, const LocalTensor<int32_t>& scratch,
+             int32_t cores = 0, sim::Site site = sim::Here()) {
+  static_assert(kVectorCoresOnly, "the form with workspaces is for vector cores only");
+  sim::SyncInSoftware({"SyncAll", site}, {shared.view(), scratch.view()}, cores);
+}
+
+#define ASCEND_SIM_MAILBOX(Name, Run)                                                         \
+  template <bool kVectorCoresOnly = true>                                                     \
+  void Name(const GlobalTensor<int32_t>& shared, const LocalTensor<int32_t>& scratch,         \
+            int32_t block, int32_t event, sim::Site site = sim::Here()) {                     \
+    sim::Run({#Name, site}, {shared.view(), scratch.view()}, block, event, kVectorCoresOnly); \
+  }
+#define ASCEND_SIM_RELAY(Name, Run)                                                          \
+  inline void Name(const GlobalTensor<int32_t>& shared, const LocalTensor<int32_t>& scratch, \
+                   sim::Site site = sim::Here()) {                                           \
+    sim::Run({#Name, site}, {shared.view(), scratch.view()});                                \
+  }
+ASCEND_SIM_MAILBOX(IBSet, PostSignal)
+ASCEND_SIM_MAILBOX(IBWait, AwaitSignal)
+ASCEND_SIM_RELAY(InitDetermineComputeWorkspace, OpenRelay)
+ASCEND_SIM_RELAY(WaitPreBlock, AwaitRelay)
+ASCEND_SIM_RELAY(NotifyNextBlock, PassRelay)
+#undef ASCEND_SIM_MAILBOX
+#undef ASCEND_SIM_RELAY
+
+template <MemDsbT kMemory>
+void DataSyncBarrier(sim::Site site = sim::Here()) {
+  sim::ScalarBarrier({"DataSyncBarrier", site}, kMemory);
+}
+
+template <pipe_t kFrom, pipe_t kTo>
+struct TQueSync {
+  void SetFlag(TEventID id, sim::Site site = sim::Here()) {
+    AscendC::SetFlag<HardEvent(kFrom * 8 + kTo)>(id, site);
+  }
+  void WaitFlag(TEventID id, sim::Site site = sim::Here()) {
+    AscendC::WaitFlag<HardEvent(kFrom * 8 + kTo)>(id, site);
+  }
+};
 
 inline void InitSocState(sim::Site site = sim::Here()) {
   sim::ResetCoreState({"InitSocState", site});
 }
 
-template <TPosition kFrom, TPosition kTo, int32_t kDepth>
-class TQueBind {
-  static_assert(kDepth > 0, "the host model has no in-place queues");
-
- public:
-  template <typename T>
-  LocalTensor<T> AllocTensor(sim::Site site = sim::Here()) {
-    return LocalTensor<T>(sim::TakeBuffer({"AllocTensor", site}, number_));
-  }
-  template <typename T>
-  bool EnQue(const LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
-    sim::Enqueue({"EnQue", site}, number_, tensor.view());
-    return true;
-  }
-  template <typename T>
-  LocalTensor<T> DeQue(sim::Site site = sim::Here()) {
-    return LocalTensor<T>(sim::Dequeue({"DeQue", site}, number_));
-  }
-  template <typename T>
-  void FreeTensor(LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
-    sim::ReturnBuffer({"FreeTensor", site}, number_, tensor.view());
-  }
-
- private:
-  friend class TPipe;
-  int number_ = -1;
-};
-
-template <TPosition kPosition, int32_t kDepth>
-class TQue
-    : public TQueBind<sim::QueueSource(kPosition), sim::QueueDestination(kPosition), kDepth> {};
-
-template <TPosition kPosition = TPosition::VECCALC>
-class TBuf {
- public:
-  template <typename T>
-  LocalTensor<T> Get() {
-    return LocalTensor<T>(view_);
-  }
-  template <typename T>
-  LocalTensor<T> Get(int64_t count, sim::Site site = sim::Here()) {
-    return LocalTensor<T>(sim::PartOfBuffer({"Get", site}, view_, 0, count * sizeof(T)));
-  }
-  template <typename T>
-  LocalTensor<T> GetWithOffset(int64_t count, int64_t offset, sim::Site site = sim::Here()) {
-    const sim::Call call{"GetWithOffset", site};
-    return LocalTensor<T>(sim::PartOfBuffer(call, view_, offset, count * sizeof(T)));
-  }
-
- private:
-  friend class TPipe;
-  sim::Local view_;
-};
-
-class TPipe {
- public:
-  TPipe(sim::Site site = sim::Here()) : site_(site) { sim::OpenPipe({"TPipe", site}, this); }
-  TPipe(const TPipe&) = delete;
-  TPipe& operator=(const TPipe&) = delete;
-  ~TPipe() noexcept(false) { Destroy(site_); }
-
-  template <TPosition kFrom, TPosition kTo, int32_t kDepth>
-  bool InitBuffer(TQueBind<kFrom, kTo, kDepth>& queue, int64_t buffers, int64_t bytes,
-                  sim::Site site = sim::Here()) {
-    queue.number_ = sim::NewQueue({"InitBuffer", site}, kFrom, kTo, kDepth, buffers, bytes);
-    return true;
-  }
-  template <TPosition kPosition>
-  bool InitBuffer(TBuf<kPosition>& buffer, int64_t bytes, sim::Site site = sim::Here()) {
-    buffer.view_ = sim::NewBuffer({"InitBuffer", site}, kPosition, bytes);
-    return true;
-  }
-
-  // FetchEventID reserves nothing, so two calls give the same id.
-  TEventID FetchEventID(HardEvent event, sim::Site site = sim::Here()) {
-    return sim::FreeEventId({"FetchEventID", site}, event, false);
-  }
-  template <HardEvent kEvent>
-  TEventID FetchEventID(sim::Site site = sim::Here()) {
-    return FetchEventID(kEvent, site);
-  }
-  template <HardEvent kEvent>
-  TEventID AllocEventID(sim::Site site = sim::Here()) {
-    return sim::FreeEventId({"AllocEventID", site}, kEvent, true);
-  }
-  template <HardEvent kEvent>
-  void ReleaseEventID(TEventID id, sim::Site site = sim::Here()) {
-    sim::ReleaseEventId({"ReleaseEventID", site}, kEvent, id);
-  }
-
-  void Reset(sim::Site site = sim::Here()) { sim::ResetPipe({"Reset", site}); }
-  void Destroy(sim::Site site = sim::Here()) { sim::ClosePipe({"~TPipe", site}, this); }
-
- private:
-  sim::Site site_;
-};
+// Outside a SuperKernel these have no effect.
+template <bool = false>
+void WaitPreTaskEnd() {}
+template <pipe_t = PIPE_MTE3, pipe_t = PIPE_FIX, bool = false>
+void SetNextTaskStart() {}
 
 }  // namespace AscendC
-
-inline AscendC::TPipe* GetTPipePtr(ascend_ops::sim::Site site = ascend_ops::sim::Here()) {
-  return ascend_ops::sim::CurrentPipe({"GetTPipePtr", site});
-}

@@ -9,11 +9,32 @@ namespace sim = ::ascend_ops::sim;
 
 constexpr uint16_t ONE_BLK_SIZE = 32;
 constexpr uint16_t ONE_REPEAT_BYTE_SIZE = 256;
+constexpr int32_t DEFAULT_BLK_NUM = 8;
+constexpr int32_t DEFAULT_BLK_STRIDE = 1;
+constexpr uint8_t DEFAULT_REPEAT_STRIDE = 8;
+constexpr uint8_t MAX_REPEAT_TIMES = 255;
+constexpr int32_t K_MAX_DIM = 8;
 
-enum class TPosition { GM, A1, A2, B1, B2, CO1, VECIN, VECOUT, VECCALC };
+enum class TPosition {
+  GM,
+  A1,
+  A2,
+  B1,
+  B2,
+  C1,
+  C2,
+  CO1,
+  VECIN,
+  VECOUT,
+  VECCALC,
+  C2PIPE2GM,
+  LCM = VECCALC
+};
+enum class Hardware : uint8_t { GM, UB, L1, L0A, L0B, L0C, BIAS, FIXBUF };
 using QuePosition = TPosition;
 
 enum class CacheMode { CACHE_MODE_DISABLE, CACHE_MODE_NORMAL };
+enum class CacheRwMode { READ = 1, WRITE, RW };
 enum class CacheLine { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
 enum class DcciDst { CACHELINE_ALL, CACHELINE_OUT };
 
@@ -37,7 +58,7 @@ struct Call {
 };
 
 // kIndex is the cube unit's hidden buffer of 2:4 indices.
-enum class Memory : uint8_t { kUb, kL1, kL0a, kL0b, kL0c, kIndex, kNone };
+enum class Memory : uint8_t { kUb, kL1, kL0a, kL0b, kL0c, kIndex, kBias, kScales, kNone };
 
 // A LocalTensor without its static type. Addresses count bytes from the start of `memory`.
 struct Local {
@@ -58,11 +79,28 @@ struct Global {
 };
 
 Local PlaceTensor(const Call& call, AscendC::TPosition position, int64_t address, int64_t bytes);
+Local Resize(const Call& call, const Local& tensor, int64_t bytes);
 uint64_t ReadScalar(const Call& call, const Local& element);
 uint64_t ReadScalar(const Call& call, const Global& element);
 void WriteScalar(const Call& call, const Local& element, uint64_t bits);
 void WriteScalar(const Call& call, const Global& element, uint64_t bits);
 void FlushDataCache(const Call& call, const Global& element, AscendC::CacheLine lines);
+
+// Stands for the reference that a tensor's operator() returns, so that each use is checked.
+template <typename T, typename View>
+struct Reference {
+  operator T() const { return FromBits<T>(ReadScalar(call, element)); }
+  const Reference& operator=(T value) const {
+    WriteScalar(call, element, BitsOf(value));
+    return *this;
+  }
+  const Reference& operator=(const Reference& other) const { return *this = T(other); }
+  const Reference& operator+=(T value) const { return *this = T(T(*this) + value); }
+  const Reference& operator-=(T value) const { return *this = T(T(*this) - value); }
+
+  Call call;
+  View element;
+};
 
 }  // namespace ascend_ops::sim
 
@@ -76,21 +114,33 @@ class LocalTensor {
   LocalTensor() = default;
   explicit LocalTensor(const sim::Local& view) : view_(view) { view_.type = sim::TypeOf<T>(); }
   LocalTensor(TPosition position, int64_t address, int64_t count, sim::Site site = sim::Here())
-      : LocalTensor(sim::PlaceTensor({"LocalTensor", site}, position, address, count * sizeof(T))) {
-  }
+      : LocalTensor(
+            sim::PlaceTensor({"LocalTensor", site}, position, address, sim::BytesOf<T>(count))) {}
 
   LocalTensor operator[](int64_t offset) const {
     LocalTensor tail = *this;
-    tail.view_.address += offset * int64_t{sizeof(T)};
+    tail.view_.address += sim::BytesOf<T>(offset);
     return tail;
   }
   template <typename U>
   LocalTensor<U> ReinterpretCast() const {
     return LocalTensor<U>(view_);
   }
-  uint32_t GetSize() const { return (view_.end - view_.address) / sizeof(T); }
+  uint32_t GetLength() const { return view_.end - view_.address; }
+  uint32_t GetSize() const { return GetLength() * 8 / sim::BitsIn(sim::TypeOf<T>()); }
+  void SetSize(int64_t count, sim::Site site = sim::Here()) {
+    view_ = sim::Resize({"SetSize", site}, view_, sim::BytesOf<T>(count));
+  }
+  void SetBufferLen(int64_t count, sim::Site site = sim::Here()) { SetSize(count, site); }
+  template <typename U>
+  void SetAddrWithOffset(const LocalTensor<U>& base, int64_t offset) {
+    *this = base[offset].template ReinterpretCast<T>();
+  }
   // An offset in the tensor's memory, as on the device.
   uint64_t GetPhyAddr(int64_t offset = 0) const { return (*this)[offset].view_.address; }
+  sim::Reference<T, sim::Local> operator()(int64_t index, sim::Site site = sim::Here()) const {
+    return {{"operator()", site}, (*this)[index].view_};
+  }
   T GetValue(int64_t index, sim::Site site = sim::Here()) const {
     return sim::FromBits<T>(sim::ReadScalar({"GetValue", site}, (*this)[index].view_));
   }
@@ -118,20 +168,32 @@ class GlobalTensor {
   }
   void SetGlobalBuffer(T* buffer, uint64_t count) {
     SetGlobalBuffer(buffer);
-    view_.end = view_.address + count * sizeof(T);
+    view_.end = view_.address + sim::BytesOf<T>(count);
   }
-  void SetL2CacheHint(CacheMode mode) { view_.bypass_l2 = mode == CacheMode::CACHE_MODE_DISABLE; }
+  template <CacheRwMode = CacheRwMode::RW>
+  void SetL2CacheHint(CacheMode mode) {
+    view_.bypass_l2 = mode == CacheMode::CACHE_MODE_DISABLE;
+  }
 
   GlobalTensor operator[](uint64_t offset) const {
     GlobalTensor tail = *this;
-    tail.view_.address += offset * sizeof(T);
+    tail.view_.address += sim::BytesOf<T>(offset);
     return tail;
   }
   template <typename U>
   GlobalTensor<U> ReinterpretCast() const {
     return GlobalTensor<U>(view_);
   }
-  uint64_t GetSize() const { return view_.end ? (view_.end - view_.address) / sizeof(T) : 0; }
+  uint64_t GetSize() const {
+    return view_.end ? (view_.end - view_.address) * 8 / sim::BitsIn(view_.type) : 0;
+  }
+  const T* GetPhyAddr() const { return GetPhyAddr(0); }
+  T* GetPhyAddr(uint64_t offset) const {
+    return reinterpret_cast<T*>((*this)[offset].view_.address);
+  }
+  sim::Reference<T, sim::Global> operator()(uint64_t index, sim::Site site = sim::Here()) const {
+    return {{"operator()", site}, (*this)[index].view_};
+  }
   T GetValue(uint64_t index, sim::Site site = sim::Here()) const {
     return sim::FromBits<T>(sim::ReadScalar({"GetValue", site}, (*this)[index].view_));
   }
