@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import cache
+from . import cache, lacking
 from .source import LIBRARIES, CompileError, Source, compile_with
 from .translate import kernel_names, translate
 
@@ -38,7 +38,7 @@ def preprocess(source: Source, epilogue: str) -> str:
     command += ["-D__NPU_ARCH__=2201", *source.flags, f"-I{HEADERS}", "-include", str(source.path)]
     # The version is for the cache, which cannot see through a wrapper such as ccache.
     version = "static const char* const ascend_ops_compiler = __VERSION__;"
-    return compile_with([*command, "-x", "c++", "-"], source, f"{version}\n{epilogue}")
+    return _compile([*command, "-x", "c++", "-"], source, f"{version}\n{epilogue}")
 
 
 def build(
@@ -52,11 +52,18 @@ def build(
     def make(result: Path) -> None:
         _check_defined(source, text, kernels)
         code = result.with_name("kernel.o")
-        compile_with([*compiler, *flags, "-", "-o", code], source, translate(text))
-        compile_with([*compiler, code, *link, "-o", result], source)
+        _compile([*compiler, *flags, "-", "-o", code], source, translate(text))
+        _compile([*compiler, code, *link, "-o", result], source)
 
     translation = Path(translate.__code__.co_filename).read_bytes()
     return cache.built(name, (text, flags, link, cache.identity(compiler), translation), make)
+
+
+def _compile(command: Sequence[str | Path], source: Source, text: str = "") -> str:
+    try:
+        return compile_with(command, source, text)
+    except CompileError as error:
+        raise CompileError(f"{error}\n{lacking.explain(str(error))}".rstrip()) from None
 
 
 def _check_defined(source: Source, text: str, kernels: Sequence[str]) -> None:
