@@ -13,9 +13,9 @@ namespace {
 constexpr int64_t kMaxBlocks = 65535;
 constexpr int kEffortOfACall = 1 << 10;  // A basic block of a translated kernel is 1.
 constexpr int kEffortBetweenPauses = 16 * kEffortOfACall;
-constexpr std::chrono::milliseconds kBetweenQuestions{50};
 constexpr int64_t kRereadsPerTurn = 64;
 constexpr int64_t kMaxIdleReads = 1 << 20;
+constexpr size_t kMaxInstructions = 16000000;  // Of one core, whose log then takes 2 GB.
 
 thread_local Scheduler* current = nullptr;
 
@@ -71,14 +71,14 @@ Core& Enter(const Call& call) {
 }
 
 Scheduler::Scheduler(const Grid& grid, const Closure& kernel, GlobalMemory& global, bool timed,
-                     Interrupted interrupted)
+                     Interruption& interruption)
     : kernel(kernel),
       chip_{grid, timed, global, this},
-      interrupted_(interrupted),
+      interruption_(interruption),
       cores_(CoresOf(grid)),
-      programs_(timed ? cores_.size() : 0),
-      next_question_(Time::now() + kBetweenQuestions),
-      flags(grid.type.synchronised ? cores_ : std::vector<CoreId>()) {}
+      programs_(timed ? cores_.size() : 0) {
+  if (grid.type.synchronised) flags = CrossCoreFlags(cores_);
+}
 
 Scheduler* Scheduler::Current() { return current; }
 
@@ -150,10 +150,7 @@ void Scheduler::GiveTurn(Seat& seat) {
     current = this;
     seat.fiber.Resume();
     current = nullptr;
-    if (interrupted_ && Time::now() >= next_question_) {
-      if (interrupted_()) throw Violation{"interrupted"};
-      next_question_ = Time::now() + kBetweenQuestions;
-    }
+    interruption_.Check();
   } while (paused_);
 }
 
@@ -168,11 +165,16 @@ void Scheduler::Retire(Seat& seat) {
   seats_.erase(place);
 }
 
-// The question is asked on the thread's own stack. A fiber must not stop while it unwinds, since
-// the exceptions in flight are the thread's.
+// A fiber must not stop while it unwinds, since the exceptions in flight are the thread's.
 void Scheduler::Pause() {
   effort_left_ = kEffortBetweenPauses;
-  if (!interrupted_ || Time::now() < next_question_ || std::uncaught_exceptions()) return;
+  if (std::uncaught_exceptions()) return;
+  if (const Core& core = *running_->core; core.log.size() > kMaxInstructions) {
+    Abandon({Join({core.call.site.file, ":", core.call.site.line, ": ", core.call.name,
+                   ": the model follows a core for ", kMaxInstructions,
+                   " instructions, and this one goes on [launch]"})});
+  }
+  if (!interruption_.Due()) return;
   paused_ = true;
   running_->fiber.Suspend();
 }

@@ -4,7 +4,6 @@
 // repeatable, and a deadlock is the plain fact that no core can go on.
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -13,16 +12,14 @@
 #include "sim/core.h"
 #include "sim/launch/cross_core.h"
 #include "sim/launch/fiber.h"
+#include "sim/launch/interruption.h"
 
 namespace ascend_ops::sim {
-
-// Asked now and then during a launch, which ends if the answer is not 0.
-using Interrupted = int (*)();
 
 class Scheduler {
  public:
   Scheduler(const Grid& grid, const Closure& kernel, GlobalMemory& global, bool timed,
-            Interrupted interrupted);
+            Interruption& interruption);
 
   // Runs every core, and throws the first violation. The programs are empty unless it is timed.
   std::vector<Program> Run();
@@ -45,10 +42,9 @@ class Scheduler {
   bool IsPrivate(uintptr_t address) const;
 
   const Closure& kernel;
+  CrossCoreFlags flags;
 
  private:
-  using Time = std::chrono::steady_clock;
-
   struct Seat {
     Fiber fiber;
     std::optional<Core> core;
@@ -67,7 +63,7 @@ class Scheduler {
   void Pause();
 
   const Chip chip_;
-  const Interrupted interrupted_;
+  Interruption& interruption_;
   const std::vector<CoreId> cores_;
   std::vector<Program> programs_;
   size_t started_ = 0;
@@ -77,13 +73,9 @@ class Scheduler {
   int64_t turns_ = 0;
   std::optional<Violation> failure_;
   int effort_left_ = 0;
-  Time::time_point next_question_;
   bool paused_ = false;
   int64_t idle_reads_ = 0;  // By all cores, since any of them made progress.
   int64_t written_bytes_ = 0;
-
- public:
-  CrossCoreFlags flags;
 };
 
 // How many of the launch's cores the chip can run at once.

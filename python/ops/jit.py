@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from . import sim
-from ._jit import host, parameters, source
+from ._jit import card, host, parameters, source
 from ._jit.source import CompileError, Source, StrPath
+from ._runtime import npu
 from ._runtime.libraries import Library
 
 __all__ = ["CompileError", "Kernel", "load"]
 
-_NAME = re.compile(r"(?:::)?(?:\w+::)*(?P<bare>[A-Za-z_]\w*) *(<[\w :,<>()+*&.|-]*>)?", re.ASCII)
+_NAME = re.compile(r"(?:::)?(?:\w+::)*([A-Za-z_]\w*) *(<>)?", re.ASCII)
+_PARENTHESES = re.compile(r"\([\w :,<>=!?+*/%&|^~.-]*\)", re.ASCII)
+_ANGLES = re.compile(r"<[\w :,+*/%&|^~.-]*>", re.ASCII)
 
 
 def load(
@@ -62,11 +68,26 @@ class Kernel:
             raise ValueError(
                 f"{self._name}: the tensors must share a device, got {sorted(devices)}"
             )
-        self._on_model(packed, tensors)
+        if not tensors or tensors[0].is_cpu:
+            self._on_model(packed, tensors)
+        elif all(npu.in_plain_format(tensor) is tensor for tensor in tensors):
+            npu.launch(card.ENTRY, packed, tuple(tensors), self._card_library, self._name)
+        else:
+            raise ValueError(f"{self._name}: a tensor is in a private format; cast it to ND first")
+
+    @functools.cached_property
+    def _card_library(self) -> Library:
+        digest = Path(self._library._name).name
+        if _build(self._file, [self._name]).name != digest:
+            raise RuntimeError(f"{self._file.path} has changed since jit.load; load it again")
+        return card.build(self._file, self._name, self._parameters, digest)
 
     def _on_model(self, packed: bytes, tensors: Sequence[Tensor], workspace: bool = False) -> None:
         with sim._launching(self._library, tensors, workspace=workspace, kernel=self._name):
             failed = getattr(self._library, f"ascend_ops_{self._entry}")(packed)
+            for region, tensor in enumerate(tensor for tensor in tensors if tensor.numel()):
+                if self._library.ascend_ops_sim_written(region):
+                    torch.autograd.graph.increment_version(tensor)
         if failed:
             reason = self._library.text("ascend_ops_last_error")
             raise RuntimeError(f"kernel {self._name} failed on the host model: {reason}")
@@ -74,24 +95,31 @@ class Kernel:
 
 def _load_all(file: Source, names: Sequence[str]) -> dict[str, Kernel]:
     """Kernels of one file, in one build."""
-    bare_names = [_bare_name(name) for name in names]
-    entries = "".join(_entry(f"jit{number}", name) for number, name in enumerate(names))
-    text = host.preprocess(
-        file, f"#include <kernel_operator.h>\n#include <jit/parameters.h>\n{entries}"
-    )
-    library = Library(str(host.build(file, text, "kernel.so", ["-shared"], bare_names)))
+    library = Library(str(_build(file, names)))
     return {name: Kernel(file, name, library, f"jit{number}") for number, name in enumerate(names)}
 
 
+def _build(file: Source, names: Sequence[str]) -> Path:
+    bare_names = [_bare_name(name) for name in names]
+    epilogue = "#include <kernel_operator.h>\n#include <jit/parameters.h>\n"
+    epilogue += "".join(_entry(f"jit{number}", name) for number, name in enumerate(names))
+    return host.build(file, host.preprocess(file, epilogue), "kernel.so", ["-shared"], bare_names)
+
+
 def _bare_name(name: str) -> str:
+    """Without namespaces and template arguments. A name goes into C++, so it must be only that."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
-    found = _NAME.fullmatch(name)
-    if not found:
+    outline = name
+    while _PARENTHESES.search(outline):
+        outline = _PARENTHESES.sub("+", outline)
+    while outline.count("<") > 1 and _ANGLES.search(outline):
+        outline = _ANGLES.sub("+", outline, 1)
+    if not (found := _NAME.fullmatch(_ANGLES.sub("<>", outline))):
         raise ValueError(
             f"name must be a function's, such as 'add' or 'add<half, 8>', got {name!r}"
         )
-    return found["bare"]
+    return found[1]
 
 
 def _entry(entry: str, name: str) -> str:

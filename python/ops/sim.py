@@ -41,6 +41,9 @@ class Launch:
     pipe_cycles: dict[str, int]
     """For each of S, V, M, MTE1, MTE2, MTE3 and FIX, its busy cycles on its busiest core."""
     megahertz: int
+    unordered_atomics: int = 0
+    """Atomic float additions whose order against an earlier one to the same bytes is not fixed.
+    With none, a card gives the same sums on every run."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -67,7 +68,7 @@ class Checkout:
             return {n.removeprefix("torch_ascend_ops/"): wheel.read(n) for n in wheel.namelist()}
 
     def libraries(self):
-        return sorted(name[-6:-3] for name in self.contents() if name.endswith(".so"))
+        return sorted(re.findall(r"libascend_ops_(\w+)\.so", " ".join(self.contents())))
 
 
 @pytest.fixture
@@ -78,14 +79,17 @@ def checkout(tmp_path):
 def test_with_cann_every_kernel_goes_through_bisheng(checkout):
     result = checkout.wheel(ASCEND_HOME_PATH=checkout.cann, CXXFLAGS="-march=native")
     assert result.returncode == 0, result.stderr
-    assert checkout.libraries() == ["cpu", "npu", "sim"]
-    assert {"py.typed", "_lib/include/torch_ascend_ops/softmax.h"} <= set(checkout.contents())
+    assert checkout.libraries() == ["cpu", "model", "npu", "sim"]
+    headers = "include/torch_ascend_ops/softmax.h", "model/kernel_operator.h", "model/acl/acl.h"
+    assert {"py.typed", *(f"_lib/{name}" for name in headers)} <= set(checkout.contents())
 
     *compiles, link = checkout.commands("bisheng")
     sources = {command[command.index("-c") + 1] for command in compiles}
     assert {str(path) for path in checkout.root.rglob("*.asc")} < sources
     for command in compiles:
-        assert {"--npu-arch=dav-2201", "-fPIC"} <= set(command)
+        assert "-fPIC" in command
+        is_kernel = command[command.index("-c") + 1].endswith(".asc")
+        assert ("--npu-arch=dav-2201" in command) == ("asc" in command) == is_kernel
         assert "-march=native" not in command
         assert not any("csrc/sim" in word for word in command)
     assert {"-shared", "--npu-arch=dav-2201"} <= set(link)
@@ -97,7 +101,7 @@ def test_a_rebuild_compiles_only_what_changed(checkout):
     everything = len(checkout.commands("c++"))
     assert checkout.wheel().returncode == 0
     assert checkout.commands("c++") == []
-    assert checkout.libraries() == ["cpu", "sim"]  # Without CANN, no stale npu library is left.
+    assert checkout.libraries() == ["cpu", "model", "sim"]  # No stale npu library is left.
 
     (checkout.root / "csrc/api/entry.h").touch()
     checkout.wheel()

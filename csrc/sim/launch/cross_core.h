@@ -10,6 +10,7 @@ namespace ascend_ops::sim {
 
 class CrossCoreFlags {
  public:
+  CrossCoreFlags() = default;
   explicit CrossCoreFlags(const std::vector<CoreId>& cores);
 
   void Raise(Core& core, int mode, pipe_t pipe, int id);

@@ -20,7 +20,7 @@ struct Session {
   int64_t vector_cores;
   int64_t l2_bytes;
   Detail detail = Detail::kNothing;
-  Interrupted interrupted = nullptr;
+  Interruption::Question interrupted = nullptr;
   std::vector<Region> regions;
   std::string report;  // A line of JSON for each launch.
 };
@@ -38,10 +38,11 @@ std::string Run(Session& session, Grid grid, const Closure& kernel, bool transla
     std::optional<CrashGuard> guard;
     if (translated) guard.emplace();
     GlobalMemory global(session.regions);
-    auto programs = Scheduler(grid, kernel, global, timed, session.interrupted).Run();
+    Interruption interruption(session.interrupted);
+    auto programs = Scheduler(grid, kernel, global, timed, interruption).Run();
     if (timed) {
-      session.report +=
-          Report(grid, kernel, global, std::move(programs), session.detail == Detail::kTrace);
+      session.report += Report(grid, kernel, global, std::move(programs),
+                               session.detail == Detail::kTrace, interruption);
     }
     return "";
   } catch (const Violation& violation) {
@@ -111,7 +112,8 @@ void Configuration::Start(const Call& kernel, KernelType type, bool strict, cons
 // The words are the cube cores, the vector cores, L2's bytes, the detail and the number of regions.
 // Then for each region: whether it is the workspace, its allocation, its start, the bytes of a run,
 // the number of axes, and a count and a pitch for each axis.
-ASCEND_OPS_EXPORT void ascend_ops_sim_begin(const int64_t* words, Interrupted interrupted) {
+ASCEND_OPS_EXPORT void ascend_ops_sim_begin(const int64_t* words,
+                                            Interruption::Question interrupted) {
   delete open_session;
   open_session =
       new Session{*words++, *words++, *words++, static_cast<Detail>(*words++), interrupted};
@@ -124,6 +126,11 @@ ASCEND_OPS_EXPORT void ascend_ops_sim_begin(const int64_t* words, Interrupted in
     region.axes.resize(*words++);
     for (Region::Axis& axis : region.axes) axis = {*words++, *words++};
   }
+}
+
+// Whether a launch has written to a region of the open session.
+ASCEND_OPS_EXPORT int64_t ascend_ops_sim_written(int region) {
+  return open_session->regions[region].written;
 }
 
 // Returns the report, which lasts until the thread's next call.

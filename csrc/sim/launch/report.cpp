@@ -82,7 +82,7 @@ struct Usage {  // Of one core.
 
 // An event is [core, pipe, call, source, start, end]. A pipe is busy until its data has arrived.
 std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& global,
-                   std::vector<Program> programs, bool traced) {
+                   std::vector<Program> programs, bool traced, Interruption& interruption) {
   std::vector<Usage> cores(CoresAtOnce(grid));
   for (size_t number = 0; number < programs.size(); ++number) {
     cores[number % cores.size()].works |= Works(programs[number]);
@@ -98,6 +98,7 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
     auto& [busy, busy_until, works] = cores[number % cores.size()];
     const std::string core = NameOf(programs[number % cores.size()].core);
     for (size_t i = 0; i < slots[number].size(); ++i) {
+      interruption.Step();
       const Instruction& instruction = programs[number].instructions[i];
       const Slot& slot = slots[number][i];
       const pipe_t pipe = instruction.pipe;
@@ -123,6 +124,7 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
       ",\"cores\":", std::count_if(cores.begin(), cores.end(), [](auto& each) { return each.works; }),
       ",\"gm_read_bytes\":", global.read_bytes,
       ",\"gm_written_bytes\":", global.written_bytes,
+      ",\"unordered_atomics\":", global.unordered_atomics,
       ",\"cycles\":", Whole(cycles),
       ",\"roofline_cycles\":", roofline > 0 ? Join({std::max<int64_t>(1, Whole(roofline))}) : "null",
       ",\"megahertz\":", Whole(Megahertz(grid.cube_cores)),

@@ -4,11 +4,12 @@
 #include <string>
 
 #include "sim/global_memory.h"
+#include "sim/launch/interruption.h"
 
 namespace ascend_ops::sim {
 
 // A line of JSON with the fields of sim.Launch, and "events", which is empty unless `traced`.
 std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& global,
-                   std::vector<Program> programs, bool traced);
+                   std::vector<Program> programs, bool traced, Interruption& interruption);
 
 }  // namespace ascend_ops::sim

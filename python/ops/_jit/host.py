@@ -35,10 +35,11 @@ _LINK = (
 def preprocess(source: Source, epilogue: str) -> str:
     """The user's file and then `epilogue`."""
     command = [*_compiler(), *_FLAGS, *_user_flags("CXXFLAGS"), "-E", "-DASCEND_SIM_TRANSLATED"]
-    command += ["-D__NPU_ARCH__=2201", *source.flags, f"-I{HEADERS}", "-include", str(source.path)]
+    command += ["-D__NPU_ARCH__=2201", *source.flags, f"-I{HEADERS}"]
     # The version is for the cache, which cannot see through a wrapper such as ccache.
     version = "static const char* const ascend_ops_compiler = __VERSION__;"
-    return _compile([*command, "-x", "c++", "-"], source, f"{version}\n{epilogue}")
+    text = f"{source.directive}\n{version}\n{epilogue}"
+    return _compile([*command, "-x", "c++", "-"], source, text)
 
 
 def build(

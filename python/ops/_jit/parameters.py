@@ -129,8 +129,7 @@ def _float(parameter: Parameter, value: object) -> bytes:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"must be a number, got {type(value).__name__}")
     dtype = _FLOATS[parameter.kind, parameter.bytes][1]
-    finite = abs(value) < math.inf
-    rounded = torch.tensor([float(value)], dtype=torch.float64, device="cpu").to(dtype)
-    if finite and not rounded.isfinite():
-        raise ValueError(f"must be at most {torch.finfo(dtype).max} in magnitude, got {value}")
+    if (largest := torch.finfo(dtype).max) < abs(value) < math.inf:
+        raise ValueError(f"must be at most {largest} in magnitude, got {value}")
+    rounded = torch.tensor([float(value)], dtype=dtype, device="cpu")
     return bytes(rounded.view(torch.uint8).tolist())

@@ -20,6 +20,11 @@ class Source(NamedTuple):
     defines: tuple[str, ...]
 
     @property
+    def directive(self) -> str:
+        """The line that includes the file."""
+        return f"#include <{self.path}>" if '"' in str(self.path) else f'#include "{self.path}"'
+
+    @property
     def flags(self) -> list[str]:
         folders = (*self.include_dirs, LIBRARIES / "include")
         return [*(f"-I{folder}" for folder in folders), *(f"-D{each}" for each in self.defines)]
@@ -35,6 +40,8 @@ def checked(
     file, folders = Path(path).absolute(), tuple(Path(each).absolute() for each in include_dirs)
     if not file.is_file():
         raise FileNotFoundError(errno.ENOENT, "there is no such Ascend C file", os.fspath(path))
+    if re.search(r'[\r\n]|".*>|>.*"', str(file)):
+        raise ValueError(f"C++ has no way to include {str(file)!r}; rename it")
     for folder in folders:
         if not folder.is_dir():
             raise FileNotFoundError(errno.ENOENT, "there is no such include folder", str(folder))

@@ -22,9 +22,11 @@ _TOKEN = re.compile(
     re.VERBOSE | re.MULTILINE,
 )
 _FIRST = re.compile(r"__(?:global|vector|cube|mix)__|<<<")
+_LINE_MARKER = re.compile(r'^# \d+ "(.*)"', re.MULTILINE)
 _TYPES = {"__vector__": "{0, 1, false}", "__cube__": "{1, 0, false}"}
 _RATIOS = {"(0,1)", "(1,0)", "(1,1)", "(1,2)"}
 _PAIRS = {"(": ")", "[": "]", "{": "}"}
+_WITH_PARENTHESES = {"__attribute__", "__mix__"}
 _BEFORE_A_STATEMENT = {"return", "else", "do"}
 
 
@@ -98,17 +100,17 @@ class _Translation:
         words, first = self._words, at
         while words[first - 1] not in ("", ";", "{", "}"):
             first -= 1
-        result, body = self._find(at, "void", ";", "{"), self._find(at, ";", "{")
-        if result is None or body is None:
+        body = self._find(at, ";", "{")
+        if body is None:
             return  # The compiler will say what is wrong.
-        name = words[(self._find(result, "(", "<") or 0) - 1] if result != body else ""
+        name = self._name_declared(at)
         for index in range(first, body):
             if words[index] in _TYPES or words[index] == "__mix__":
                 declared[name] = self._marker(index)[0]
         end = self._find(body, "}")
         if words[body] == ";" or end is None:
             return
-        kind = declared.pop(name, None) or self._stated_type(body, end) or _TYPES["__vector__"]
+        kind = declared.pop(name, None) or self._stated_type(body, end) or self._deduced_type()
         self.kernels.append(name)
         self._changed[body] = (
             f"{{ {_SIM}Configuration::Start({{__func__, {_SIM}Here()}}, {kind}, {_SIM}kStrict, "
@@ -116,12 +118,33 @@ class _Translation:
         )
         self._changed[end] = "})); }"
 
+    def _name_declared(self, at: int) -> str:
+        for index in self._outside_brackets(at):
+            if self._words[index] == "(" and self._words[index - 1] not in _WITH_PARENTHESES:
+                specialised = self._words[index - 1] in (">", ">>>")
+                return self._words[(self._opening(index - 1) if specialised else index) - 1]
+        return ""
+
     def _stated_type(self, first: int, last: int) -> str | None:
         """What KERNEL_TASK_TYPE_DEFAULT says between these tokens."""
         for at in range(first, last):
             if self._words[at] == "DeclareKernelType":
                 return " ".join(self._words[at + 2 : self._find(at + 1, ")")])
         return None
+
+    def _deduced_type(self) -> str:
+        """bisheng deduces the type of a file's only kernel from its code. This goes by words."""
+        _, *parts = _LINE_MARKER.split(self._source)
+        files = parts[::2]
+        model = next((f for f in files if f.endswith("/kernel_operator.h")), "?/").rpartition("/")[
+            0
+        ]
+        own = "".join(
+            t for f, t in zip(files, parts[1::2], strict=True) if not f.startswith(model + "/")
+        )
+        if self._words.count("__global__") > 1 or not re.search(r"\bMmad\w*\s*[(<]", own):
+            return _TYPES["__vector__"]
+        return "{1, 2, true}" if re.search(r"\bVEC(IN|OUT|CALC)\b", own) else _TYPES["__cube__"]
 
     def _launch(self, at: int) -> None:
         close = self._find(at, ">>>", ";")

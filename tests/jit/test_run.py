@@ -1,0 +1,53 @@
+"""python -m torch_ascend_ops run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .conftest import place
+
+PROGRAM = Path(__file__).with_name("program.asc")
+
+
+def run(*arguments, python=()):
+    command = [sys.executable, *python, "-m", "torch_ascend_ops", "run", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+
+@pytest.mark.parametrize("status", [0, 7])
+def test_a_program_runs_and_keeps_its_status(status):
+    done = run("-D", "TERM=100", PROGRAM, "--help", str(status))
+    assert (done.returncode, done.stdout, done.stderr) == (status, 'k<<<1>>>(" 3311\n', "")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("bounds", 0, rf"{place('adds', PROGRAM)} .*\[global-bounds\] \(Add, vector core 2\)"),
+        ("bounds", 7, "global-bounds"),
+        ("exit", 256, "global-bounds"),
+        ("_exit", 0, "global-bounds"),
+        ("host memory", 0, "global-bounds"),
+        ("no blocks", 0, r"from 1 to 65535, got 0 \[launch\]"),
+        ("no brackets", 0, "Add is __global__, but is called without <<<>>>"),
+        ("no kernel", 0, f"{place('is no kernel', PROGRAM)} <<<>>> needs a __global__ function"),
+        ("freed twice", 0, "aclrtFree"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_fault_that_the_program_ignores_still_fails_it(fault, status, message):
+    done = run("-DTERM=100", PROGRAM, fault, str(status))
+    assert done.returncode == (status % 256 or 1)
+    (line,) = done.stderr.splitlines()
+    assert re.search(message, line)
+
+
+def test_it_needs_no_torch_and_shows_no_traceback(tmp_path):
+    (tmp_path / "broken.asc").write_text("int main() {\n  return typo;\n}\n")
+    done = run("-I", tmp_path, tmp_path / "broken.asc", python=["-X", "importtime"])
+    assert done.returncode == 1
+    assert re.search(r"broken\.asc:2:\d+: error: .*typo", done.stderr)
+    assert not re.search(r"\| +torch$|Traceback", done.stderr, re.MULTILINE)
