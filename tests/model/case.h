@@ -47,6 +47,14 @@ struct Bench {
   LocalTensor<T> x, y, z;
 };
 
+// Stores the first `bytes` of z.
+template <typename T>
+__aicore__ void Emit(Bench<T>& t, int bytes) {
+  PipeBarrier<PIPE_ALL>();
+  DataCopyPad(t.out.template ReinterpretCast<uint8_t>(), t.z.template ReinterpretCast<uint8_t>(),
+              {1, bytes, 0, 0, 0});
+}
+
 // A cube core's memories. L1 starts as the first 16 KiB of the input.
 template <typename T = int8_t, typename Sum = int32_t>
 struct CubeBench {
@@ -57,7 +65,7 @@ struct CubeBench {
     a = {TPosition::A2, 0, 65536 / sizeof(T)};
     b = {TPosition::B2, 0, 65536 / sizeof(T)};
     c = {TPosition::CO1, 0, 8192};
-    DataCopy(l1, in, 16384 / sizeof(T));
+    DataCopy(l1, in, 16384 * 8 / sim::BitsIn(sim::TypeOf<T>()));
     PipeBarrier<PIPE_ALL>();
   }
   __aicore__ ~CubeBench() { PipeBarrier<PIPE_ALL>(); }

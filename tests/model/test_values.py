@@ -1,10 +1,13 @@
 """The host model's arithmetic, against torch and the quirks that the vendor documents."""
 
+import functools
 import math
 import operator
 
 import pytest
 import torch
+
+from .results import results, same
 
 INF, NAN = math.inf, math.nan
 ROUND_MODES = ["none", "rint", "floor", "ceil", "round", "trunc", "odd"]
@@ -12,18 +15,7 @@ ROUND_MODES = ["none", "rint", "floor", "ceil", "round", "trunc", "odd"]
 
 @pytest.fixture
 def compute(run):
-    """Gives a kernel 4096 bytes each of x and y, and returns its first `count` results."""
-
-    def compute(name, x, y=None, *, count, dtype=None, option=0):
-        source = torch.zeros(16384 // x.itemsize, dtype=x.dtype)
-        source[: x.numel()] = x.flatten()
-        if y is not None:
-            source[4096 // x.itemsize :][: len(y)] = y
-        result = torch.zeros(count, dtype=dtype or x.dtype)
-        assert run(name, source, result, option) is None
-        return result
-
-    return compute
+    return functools.partial(results, run)
 
 
 def pairs(dtype):
@@ -35,10 +27,6 @@ def pairs(dtype):
     special = torch.tensor([0.0, -0.0, 1, -1, INF, -INF, NAN, info.max, info.tiny / 4], dtype=dtype)
     values[:, :81] = torch.cartesian_prod(special, special).T
     return values
-
-
-def same(actual, expected, rtol=0.0):
-    torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
 
 
 BINARY = [torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum, torch.div]
