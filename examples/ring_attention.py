@@ -32,12 +32,17 @@ def main() -> None:
     expected = F.scaled_dot_product_attention(*whole, is_causal=True)
     expected.sum().backward()
 
-    mine = whole.detach().chunk(ranks, -2)[rank].requires_grad_()
-    out = torch_ascend_ops.ring_attention(*mine, is_causal=True)
+    def my_part(tensor: torch.Tensor) -> torch.Tensor:
+        """An early slice and a late one, so that every rank has the same work."""
+        slices = tensor.chunk(2 * ranks, -2)
+        return torch.cat([slices[rank], slices[-1 - rank]], -2)
+
+    mine = my_part(whole.detach()).requires_grad_()
+    out = torch_ascend_ops.ring_attention(*mine, is_causal=True, zigzag=True)
     out.sum().backward()
 
     pairs = (out, expected), (mine.grad, whole.grad)
-    error = torch.stack([(a - b.chunk(ranks, -2)[rank]).abs().max() for a, b in pairs]).max()
+    error = torch.stack([(a - my_part(b)).abs().max() for a, b in pairs]).max()
     dist.all_reduce(error, dist.ReduceOp.MAX)
     if rank == 0:
         print(f"{ranks} ranks with {TOKENS_PER_RANK} tokens each")

@@ -57,16 +57,12 @@ def oracle(
     return (weights * dropout_factors) @ value, lse
 
 
-def with_gradients(outputs, inputs):
+def with_gradients(outputs, inputs, retain_graph=False):
     """The outputs, then the inputs' gradients for fixed, uneven output gradients."""
     # Eighths are exact in every dtype, so both sides of a comparison get the same values.
     cotangents = [((torch.arange(t.numel()) * 7 % 17 - 8) / 8).view(t.shape).to(t) for t in outputs]
-    return [
-        *outputs,
-        *torch.autograd.grad(
-            outputs, inputs, cotangents, retain_graph=True, materialize_grads=True
-        ),
-    ]
+    grads = torch.autograd.grad(outputs, inputs, cotangents, retain_graph, materialize_grads=True)
+    return [*outputs, *grads]
 
 
 def assert_matches(actual, expected):

@@ -1,5 +1,6 @@
 """The flash_attn module, against its functions' documented meanings in float64."""
 
+import functools
 import math
 import random
 from collections import namedtuple
@@ -10,7 +11,11 @@ import torch
 from torch_ascend_ops import flash_attn as fa
 from torch_ascend_ops._attention.cache import append
 
-from .oracle import assert_matches, oracle, with_gradients
+from . import oracle as definition
+from .oracle import assert_matches, oracle
+
+# Both sides of a comparison share the views that unpack their inputs.
+with_gradients = functools.partial(definition.with_gradients, retain_graph=True)
 
 SHARED = [
     {},

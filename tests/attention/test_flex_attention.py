@@ -52,7 +52,9 @@ def test_masks_and_mods(device, name, modified):
     score_mod = (lambda s, b, h, q, kv: s * (1 + b) + table[h, (q - kv) % 3]) if modified else None
     actual = flex_attention(*inputs[:3], score_mod, mask, enable_gqa=True, return_lse=True)
     expected = exact(*inputs[:3], score_mod, mask_mod)
-    assert_matches(with_gradients(actual, inputs), with_gradients(expected, inputs))
+    assert_matches(
+        with_gradients(actual, inputs, retain_graph=True), with_gradients(expected, inputs)
+    )
 
 
 @pytest.mark.backends("sim")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import torch_private as private
-from .._runtime.layout import overlap, overlaps_itself
+from .._runtime.layout import lie_apart, overlap, overlaps_itself
 from .._runtime.operator import Call, Operator
 from .._runtime.registration import register
 from .sequences import check_pages
@@ -36,6 +36,8 @@ class _Append(Operator):
 
     def check_addresses(self, call: Call) -> None:
         k_cache, v_cache = call[:2]
+        if lie_apart(call[:2]):
+            return
         if overlaps_itself(k_cache) or overlaps_itself(v_cache) or overlap(k_cache, v_cache):
             raise ValueError(
                 f"{_OP}: k_cache and v_cache are written in place, so neither may be expanded, nor "
@@ -59,7 +61,7 @@ def append(call: Call, trusted: bool) -> Tensor:
     k_cache, v_cache, k, v, lengths, begins, table, limit = call
     (count, tokens), (pages, size) = k.shape[:2], k_cache.shape[:2]
     ends = lengths + tokens
-    if not (count and tokens and pages and limit):
+    if not (count and tokens and pages and limit > 0):
         return ends
     slots = lengths[:, None].long() + torch.arange(tokens, device=k.device)
     if not trusted:

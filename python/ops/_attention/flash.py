@@ -18,6 +18,7 @@ from .inputs import (
     check_sinks,
     checked_scores,
     dropout_options,
+    is_zero,
     prepare,
 )
 from .modified import attend_modified, fix_sizes
@@ -99,7 +100,7 @@ def _attend(
             entries = [_attend(_entry(p, i), dropout_p, None, q_offset) for i in range(shape[0])]
             return torch.stack([out for out, _ in entries]), torch.stack([x for _, x in entries])
         p = p.with_tensors(*[None if t is None else as_batch(t, shape) for t in p[:4]])
-    if type(dropout_p) is not float or dropout_p:
+    if not is_zero(dropout_p):
         p = p._replace(**dropout_options(_OP, dropout_p, p.query))
     if score_mod is None:
         out, lse = fused_attention(p)

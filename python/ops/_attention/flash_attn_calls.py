@@ -10,7 +10,7 @@ from torch import Tensor
 from .._runtime.checks import FLOATS
 from . import cache  # noqa: F401  It registers the op that appends.
 from .checks import check_beside, check_shape, check_tensor, dtype_error, shape_error
-from .inputs import check_integer, check_number, check_sinks, dropout_options
+from .inputs import check_integer, check_number, check_sinks, dropout_options, is_zero
 from .ops import fused_attention
 from .problem import Problem
 from .rotary import rotate
@@ -50,7 +50,7 @@ class Options(NamedTuple):
         if self.sinks is not None:
             check_sinks(op, self.sinks, q, heads)
         first, last = self.band()
-        softcap = check_number(op, "softcap", self.softcap)
+        softcap = 0 if is_zero(self.softcap) else check_number(op, "softcap", self.softcap)
         return Problem(
             q.transpose(1, 2),
             k.transpose(1, 2),
@@ -191,12 +191,11 @@ def appended(
         check_shape(op, name, new, q, (q.shape[0], tokens, *old.shape[2:]), (q.dtype,))
     if cos is not None or sin is not None:
         _check_rotary(op, cos, sin, q)
-        limit = torch.sym_min(limit, cos.shape[0])
-        first = lengths[:, None]
-        k = rotate(k, cos, sin, first + torch.arange(tokens, device=q.device), interleaved)
-        if p.min_diagonal is not None or p.max_diagonal is not None:
-            first = first + torch.arange(q.shape[2], device=q.device)
-        q = rotate(q.transpose(1, 2), cos, sin, first, interleaved).transpose(1, 2)
+        banded = p.min_diagonal is not None or p.max_diagonal is not None
+        q_places = q.shape[2] if banded else 1
+        limit = torch.sym_min(limit, cos.shape[0] - torch.sym_max(q_places - tokens, 0))
+        k = rotate(k, cos, sin, lengths, tokens, interleaved)
+        q = rotate(q.transpose(1, 2), cos, sin, lengths, q_places, interleaved).transpose(1, 2)
     ends = torch.ops.ascend._append_to_cache_.default(
         k_cache, v_cache, k, v, lengths, p.key_begins, p.block_table, limit
     )

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.torch_private import has_tangent
+from .._runtime.checks import FLOATS
+from .._runtime.torch_private import any_autocast_enabled, has_tangent
 from .checks import check_beside, check_probability, dtype_error, shape_error
 from .dropout import draw_seeds
 
@@ -28,6 +29,11 @@ def check_number(op: str, name: str, value: float) -> float:
     if not -math.inf < (value := float(value)) < math.inf:
         raise ValueError(f"{op}: {name} must be finite, got {value}")
     return value
+
+
+def is_zero(value: Any) -> bool:
+    """Tells a default of 0.0 without `check_number`, after which Dynamo would trace twice."""
+    return type(value) is float and not value
 
 
 def check_integer(op: str, name: str, value: int) -> int:
@@ -64,6 +70,8 @@ def checked_scores(op: str, modified: Any, scores: Tensor) -> Tensor:
 
 def dropout_options(op: str, dropout_p: float, query: Tensor) -> dict[str, Any]:
     """The op's two arguments for dropout."""
+    if is_zero(dropout_p):
+        return {}
     dropout_p = check_number(op, "dropout_p", dropout_p)
     check_probability(op, dropout_p)
     return {"dropout_p": dropout_p, "dropout_seeds": draw_seeds(query)} if dropout_p else {}
@@ -76,6 +84,8 @@ def prepare(
 
     Returns query as [..., Hq, L, E], key as [..., Hk, S, E] and value as [..., Hk, S, Ev].
     """
+    if _are_ready(query, key, value, enable_gqa):
+        return query, key, value
     least = 3 if enable_gqa else 2
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_beside(op, name, tensor, query)
@@ -92,6 +102,27 @@ def prepare(
     if query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
         return query, key, value
     return _broadcast(op, query, key, value, enable_gqa)
+
+
+def _are_ready(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """The usual call, told in a tenth of the time that naming a fault takes."""
+    if not (
+        type(query) is type(key) is type(value) is Tensor
+        and query.layout is key.layout is value.layout is torch.strided
+        and not (query.is_nested or key.is_nested or value.is_nested or any_autocast_enabled())
+        and query.dtype is key.dtype is value.dtype in FLOATS
+        and query.device == key.device == value.device
+    ):
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    return (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and k[2] == v[2]
+        and q[3] == k[3]
+        and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0))
+    )
 
 
 def as_batch(tensor: Tensor, shape: Sequence[int]) -> Tensor:

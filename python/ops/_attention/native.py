@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,25 +20,24 @@ _MAX_ASCEND_WIDTH = 256  # kMaxAscendAttentionWidth
 
 def serves(backend: str, p: Problem, entry: str = "attention") -> bool:
     """Whether the backend has a kernel for the problem."""
-    query, value, mask = p.query, p.value, p.mask
+    query, value, mask, table = p.query, p.value, p.mask, p.block_table
     if backend == "reference" or p.dropout_seeds is not None:
         return False
-    if not hasattr(loaded[backend], f"ascend_ops_{entry}"):
+    if not (query.numel() and value.numel() and (table is None or table.numel())):
         return False
-    if not (query.numel() and value.numel() and (not p.ragged or (p.sequences and p.slots))):
+    if p.query_bounds is not None and not p.sequences:
         return False
     if mask is not None and mask.shape[3] != p.slots:
         return False
-    return backend == "cpu" or (
-        query.itemsize == 2 and max(query.shape[3], value.shape[3]) <= _MAX_ASCEND_WIDTH
-    )
+    if backend == "cpu":
+        return True
+    if not hasattr(loaded[backend], f"ascend_ops_{entry}"):
+        return False
+    return query.itemsize == 2 and max(query.shape[3], value.shape[3]) <= _MAX_ASCEND_WIDTH
 
 
 def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
-    fields = _fields(p)
-    out, lse = p.new_outputs()
-    kernels[backend].attention(**fields, out=out, lse=lse)
-    return out, lse
+    return launch(kernels[backend].attention, p)
 
 
 def backward(
@@ -50,10 +50,8 @@ def backward(
         p.new_result(p.value, (*rows, p.value.shape[3])),
         lse.new_empty(lse.shape),
     )
-    kernels[backend].attention_backward(
-        **_fields(p),
-        out=_with_adjacent_columns(out),
-        lse=lse.contiguous(),
+    kernel = functools.partial(
+        kernels[backend].attention_backward,
         grad_out=_with_adjacent_columns(grad_out),
         grad_lse=_contiguous(grad_lse),
         deterministic=p.deterministic or torch.are_deterministic_algorithms_enabled(),
@@ -62,53 +60,62 @@ def backward(
         grad_value=grads.value,
         delta=grads.delta,
     )
+    launch(kernel, p, (_with_adjacent_columns(out), lse.contiguous()))
     return grads
 
 
-def _fields(p: Problem) -> dict[str, Any]:
-    """An AttentionProblem."""
-    query, mask, slopes, table = p.query, p.mask, p.alibi_slopes, p.block_table
+def launch(
+    kernel: Callable[..., None], p: Problem, outputs: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Passes an AttentionProblem, out and lse."""
+    query, key, value, mask, sinks, slopes, q_bounds, k_bounds, begins, ends, table = p[:11]
     batch, heads, query_tokens, width = query.shape
-    key_batch, key_heads, key_tokens, value_width = p.value.shape
+    key_batch, key_heads, key_tokens, value_width = value.shape
+    dtype, table_width = query.dtype, 1 if table is None else table.shape[1]
     check_size(p)
     if p.ragged and query.is_cpu:
         read_spans(p)
+    if outputs is None:
+        outputs = p.new_outputs()
     if mask is not None:
-        dtype = mask.dtype if mask.dtype in (torch.bool, query.dtype) else torch.float32
-        mask = _with_adjacent_columns(mask, dtype).expand(batch, heads, query_tokens, -1)
+        mask_dtype = mask.dtype if mask.dtype in (torch.bool, dtype) else torch.float32
+        mask = _with_adjacent_columns(mask, mask_dtype).expand(batch, heads, query_tokens, -1)
     if slopes is not None:
         slopes = slopes.float().expand(-1, heads).contiguous()
-    return {
-        "dtype": DTYPE_CODES[query.dtype],
-        "sequences": p.sequences,
-        "heads": heads,
-        "key_heads": key_heads,
-        "query_tokens": query_tokens,
-        "key_batch": key_batch,
-        "key_tokens": key_tokens,
-        "width": width,
-        "value_width": value_width,
-        "query": _with_adjacent_columns(query),
-        "key": _with_adjacent_columns(p.key),
-        "value": _with_adjacent_columns(p.value),
-        "query_bounds": _contiguous(p.query_bounds),
-        "key_bounds": _contiguous(p.key_bounds),
-        "key_begins": _contiguous(p.key_begins),
-        "key_ends": _contiguous(p.key_ends),
-        "block_table": _contiguous(table),
-        "table_width": 1 if table is None else table.shape[1],
-        "scale": p.score_scale,
-        "softcap": p.softcap or 0.0,
-        "align_ends": p.align_ends,
-        "min_diagonal": -_OPEN if p.min_diagonal is None else _near(p.min_diagonal),
-        "max_diagonal": _OPEN if p.max_diagonal is None else _near(p.max_diagonal),
-        "alibi_diagonal": _near(p.alibi_diagonal),
-        "alibi_slopes": slopes,
-        "alibi_pitch": 0 if slopes is None or slopes.shape[0] == 1 else heads,
-        "sinks": None if p.sinks is None else p.sinks.float().contiguous(),
-        "mask": mask,
-        "mask_dtype": DTYPE_CODES[torch.bool if mask is None else mask.dtype],
-    }
+    kernel(
+        dtype=DTYPE_CODES[dtype],
+        sequences=p.sequences,
+        heads=heads,
+        key_heads=key_heads,
+        query_tokens=query_tokens,
+        key_batch=key_batch,
+        key_tokens=key_tokens,
+        width=width,
+        value_width=value_width,
+        query=_with_adjacent_columns(query),
+        key=_with_adjacent_columns(key),
+        value=_with_adjacent_columns(value),
+        query_bounds=_contiguous(q_bounds),
+        key_bounds=_contiguous(k_bounds),
+        key_begins=_contiguous(begins),
+        key_ends=_contiguous(ends),
+        block_table=_contiguous(table),
+        table_width=table_width,
+        scale=p.score_scale,
+        softcap=p.softcap or 0.0,
+        align_ends=p.align_ends,
+        min_diagonal=-_OPEN if p.min_diagonal is None else _near(p.min_diagonal),
+        max_diagonal=_OPEN if p.max_diagonal is None else _near(p.max_diagonal),
+        alibi_diagonal=_near(p.alibi_diagonal),
+        alibi_slopes=slopes,
+        alibi_pitch=0 if slopes is None or slopes.shape[0] == 1 else heads,
+        sinks=None if sinks is None else sinks.float().contiguous(),
+        mask=mask,
+        mask_dtype=DTYPE_CODES[torch.bool if mask is None else mask.dtype],
+        out=outputs[0],
+        lse=outputs[1],
+    )
+    return outputs
 
 
 def _near(diagonal: int) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._runtime import torch_private as private
-from .._runtime.backend import CPU_BACKENDS, choose
+from .._runtime.backend import CPU_BACKENDS, choose, cpu_backend
 from .._runtime.operator import (
     Call,
     FollowsBackend,
@@ -22,7 +22,7 @@ from .._runtime.operator import (
     saved_primals,
 )
 from .._runtime.registration import register
-from . import native
+from . import direct, native
 from .batching import vmap_rule
 from .checks import check_backward, check_problem, check_size
 from .flops import count_flops
@@ -175,6 +175,10 @@ count_flops("fused_attention_backward", per_key_column=3, per_value_column=2)
 
 def fused_attention(p: Problem) -> tuple[Tensor, Tensor]:
     """out and lse."""
+    tensors = [t for t in p[:TENSORS] if t is not None]
+    plain = private.nothing_intercepts(tensors) and cpu_backend(p.query) == "cpu"
+    if plain and (results := direct.attend(p, tensors)) is not None:
+        return results
     out, lse, _ = torch.ops.ascend.fused_attention.default(*p)
     return out, lse
 

@@ -8,12 +8,15 @@ from torch import Tensor
 from .tile import widen
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, places: Tensor, interleaved: bool) -> Tensor:
-    """x is [batch, tokens, heads, width], and places [batch, tokens or 1] are rows of the tables.
+def rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, first: Tensor, count: int, interleaved: bool
+) -> Tensor:
+    """x is [batch, tokens, heads, width]. Each entry uses `count` rows of the tables from `first`.
 
     Each column of the tables turns one pair of x's leading columns: two neighbours if
     `interleaved`, and else one from each half.
     """
+    places = first[:, None] + torch.arange(count, device=x.device)
     places = places.clamp(0, cos.shape[0] - 1)  # A place past the end is refused by the append.
     cos, sin = widen(cos[places][:, :, None]), widen(sin[places][:, :, None])
     pairs, axis = cos.shape[3], -1 if interleaved else -2

@@ -1,18 +1,81 @@
-"""The self-test's cases for attention."""
+"""The self-test's cases for attention. Ascend's fused kernels take the 16-bit ones."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 
 import torch
+from torch import Tensor
 
 from .._attention.flash import flash_attention
+from ..flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from .case import Case, make_case
+
+_sdpa = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
 
 
 def attention_cases() -> Iterator[Case]:
-    fused = torch.nn.functional.scaled_dot_product_attention
-    inputs = [torch.randn(1, 2, 300, 64) for _ in range(3)]
-    ours, exact = partial(flash_attention, is_causal=True), partial(fused, is_causal=True)
-    yield make_case("flash_attention", ours, exact, inputs, 1e-5)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        # A 16-bit kernel rounds each weight, and the backward each score's gradient too.
+        tolerance = max(torch.finfo(dtype).eps, 1e-5)
+        q, grad = torch.randn(2, 1, 2, 150, 64).to(dtype)
+        k, v = torch.randn(2, 1, 1, 150, 64).to(dtype)
+        ours = partial(flash_attention, is_causal=True, enable_gqa=True)
+        exact = partial(_sdpa, is_causal=True)
+        yield make_case("flash_attention", ours, exact, [q, k, v], tolerance, "causal")
+        backward = partial(_gradients, ours), partial(_gradients, exact)
+        yield make_case("flash_attention", *backward, [q, k, v, grad], 3 * tolerance, "backward")
+        if dtype != torch.float32:  # On a card that is the loop, which waits to read the lengths.
+            yield from _ragged_cases(dtype, tolerance)
+
+
+def _ragged_cases(dtype: torch.dtype, tolerance: float) -> Iterator[Case]:
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape).to(dtype)
+
+    def ints(*values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32)
+
+    packed = [*randn(3, 90, 2, 32), ints(0, 37, 37, 90)]
+    yield make_case("flash_attn_varlen_func", _packed, _exact_packed, packed, tolerance, "packed")
+    paged = [randn(2, 3, 4, 32), *randn(2, 5, 16, 2, 32), ints(40, 9), ints([3, 0, 4], [1, 1, 1])]
+    long = [randn(2, 1, 4, 32), *randn(2, 2, 1300, 1, 32), ints(1290, 77)]
+    for inputs, note in ((paged, "paged"), (long, "decoding")):
+        yield make_case("flash_attn_with_kvcache", _cached, _exact_cached, inputs, tolerance, note)
+
+
+def _gradients(attention: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+    *inputs, grad = (tensor.detach() for tensor in tensors)
+    with torch.enable_grad():
+        return torch.autograd.grad(attention(*(t.requires_grad_() for t in inputs)), inputs, grad)
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+    return flash_attn_varlen_func(q, k, v, bounds, bounds, len(q), len(k))
+
+
+def _exact_packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+    spans = [slice(*span) for span in pairwise(bounds.int().tolist())]
+    return torch.cat([_exact_sequence(q[span], k[span], v[span]) for span in spans])
+
+
+def _cached(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None = None
+) -> Tensor:
+    return flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, block_table=table)
+
+
+def _exact_cached(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None = None
+) -> Tensor:
+    if table is not None:
+        k, v = (pages[table.long()].flatten(1, 2) for pages in (k, v))
+    ends = enumerate(lengths.int().tolist())
+    return torch.stack([_exact_sequence(q[n], k[n, :end], v[n, :end]) for n, end in ends])
+
+
+def _exact_sequence(*tensors: Tensor) -> Tensor:
+    """Each is [tokens, heads, width]."""
+    return _sdpa(*(tensor.transpose(0, 1) for tensor in tensors)).transpose(0, 1)

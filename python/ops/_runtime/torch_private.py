@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ from torch.autograd import forward_ad
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
 
+any_autocast_enabled = _C._is_any_autocast_enabled
 below_autograd = _C._AutoDispatchBelowAutograd
 below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
 check_value = torch._check_value  # Raises ValueError, and takes symbolic conditions.
@@ -54,6 +57,34 @@ def plain_keys(device_key: str) -> int:
     names = (device_key, f"Autograd{device_key}")
     device, autograd = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
     return (device | autograd).raw_repr()
+
+
+_NOT_PLAIN = ~functools.reduce(
+    operator.or_,
+    (
+        _C.DispatchKeySet(getattr(_C.DispatchKey, name)).raw_repr()
+        for name in ("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
+    ),
+)
+
+
+def nothing_intercepts(tensors: Sequence[Tensor]) -> bool:
+    """Whether the dispatcher would hand these straight to a CPU kernel, and tell nobody.
+
+    Then no compiler, mode, subclass, transform, profiler or derivative is concerned.
+    """
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or _C._has_torch_function(tensors)
+        or torch.autograd.profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        or (any_requires_grad(*tensors) and torch.is_grad_enabled())
+    ):
+        return False
+    keys = _C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        keys |= _C._dispatch_keys(tensor).raw_repr()
+    return not keys & _NOT_PLAIN
 
 
 def dual_level_active() -> bool:

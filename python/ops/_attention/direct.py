@@ -1,0 +1,92 @@
+"""A short way to the CPU kernel, for calls that nobody is watching.
+
+The dispatcher, the checks and filling the struct take several times as long as one token against a
+short cache. But a model's layers make the same call one after another, so the first call's struct
+is kept, and the others put only their addresses in it.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._runtime.launch import LAUNCHERS
+from .._runtime.layout import Dense
+from .._runtime.libraries import loaded
+from .._runtime.structs import by_name
+from .._runtime.torch_private import empty_on_cpu
+from . import native
+from .checks import check_problem
+from .problem import TENSORS, Problem
+from .sequences import read_spans
+
+
+class _Plan(NamedTuple):
+    words: array.array[int]  # An AttentionArgs, whose fields all have 64 bits.
+    places: list[int]  # The words that hold the addresses of the inputs, out and lse.
+    out: Dense
+    lse: Dense
+    ragged: bool
+
+
+_MOST_PLANS = 64
+_plans: dict[Any, _Plan | None] = {}
+
+
+def attend(p: Problem, tensors: list[Tensor]) -> tuple[Tensor, Tensor] | None:
+    """Takes the problem's tensors, which are plain. None if the call has to go to the op."""
+    signature = [None if t is None else (t.shape, t.stride(), t.dtype) for t in p[:TENSORS]]
+    key = *signature, p[TENSORS:]
+    try:
+        plan = _plans[key]
+    except KeyError:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _make_plan(p)
+    if plan is None:
+        return None
+    words, places, out_like, lse_like, ragged = plan
+    if ragged:
+        read_spans(p)
+    results = empty_on_cpu(*out_like), empty_on_cpu(*lse_like)
+    words, used = words[:], (*tensors, *results)
+    for place, tensor in zip(places, used, strict=True):
+        if not (address := tensor.data_ptr()):
+            return None  # Its storage was freed, which the op reports.
+        words[place] = address
+    LAUNCHERS["cpu"]("attention", words.tobytes(), used)
+    return results
+
+
+def _make_plan(p: Problem) -> _Plan | None:
+    """None if the kernel does not serve the problem, or needs a copy of one of its tensors."""
+    check_problem(p)
+    if not native.serves("cpu", p):
+        return None
+    given: dict[str, Any] = {}
+    out, lse = native.launch(given.update, p)
+    inputs = {name: t for name, t in zip(p._fields, p[:TENSORS], strict=False) if t is not None}
+    if any(given[name].data_ptr() != tensor.data_ptr() for name, tensor in inputs.items()):
+        return None
+    pack, places = _layout()
+    return _Plan(
+        array.array("q", pack(**given)),
+        [places[name] for name in (*inputs, "out", "lse")],
+        (tuple(out.shape), out.stride(), out.dtype),
+        (tuple(lse.shape), lse.stride(), lse.dtype),
+        p.ragged,
+    )
+
+
+@functools.cache
+def _layout() -> tuple[Callable[..., bytes], dict[str, int]]:
+    """What packs an AttentionArgs, and the word at which each field starts."""
+    fields = loaded["cpu"].interface["structs"]["AttentionArgs"]
+    starts = itertools.accumulate((len(letters) for _, letters in fields), initial=0)
+    places = {name: start for (name, _), start in zip(fields, starts, strict=False)}
+    return by_name("attention", fields, lambda struct, _: struct), places
