@@ -213,6 +213,13 @@ def test_the_loop_skips_hidden_tiles():
     assert flops(is_causal=True, window=256) < 0.17 * flops()
 
 
+@pytest.mark.usefixtures("small_tiles")
+def test_the_loop_skips_tiles_that_a_boolean_mask_hides():
+    seen, mask = [], (torch.arange(13) >= 6) & (torch.arange(13) < 9)
+    flash_attention(*qkv(), mask, score_mod=lambda s, i, j: seen.append(int(j[0, 0])) or s)
+    assert set(seen) == {6}
+
+
 def test_the_loops_memory_is_linear_and_the_host_never_waits():
     class Watch(TorchDispatchMode):
         largest = 0

@@ -173,6 +173,8 @@ def _through_autograd(
     wanted = [t for t in inputs if t is not None and t.requires_grad]
     # lse does not depend on value, which may be the only input with a gradient.
     live = [pair for pair in zip(outputs, grad_outputs, strict=True) if pair[0].requires_grad]
+    if not live:  # No tile was visible.
+        return [None] * len(inputs)
     ys, grad_ys = [y for y, _ in live], [grad for _, grad in live]
     grads = iter(
         torch.autograd.grad(ys, wanted, grad_ys, create_graph=create_graph, materialize_grads=True)

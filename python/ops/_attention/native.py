@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._runtime.launch import DTYPE_CODES, kernels
-from .._runtime.libraries import loaded
 from .checks import check_size
 from .problem import Gradients, Problem
 from .sequences import read_spans
@@ -18,7 +17,7 @@ _OPEN = 1 << 40  # A diagonal this far out hides nothing.
 _MAX_ASCEND_WIDTH = 256  # kMaxAscendAttentionWidth
 
 
-def serves(backend: str, p: Problem, entry: str = "attention") -> bool:
+def serves(backend: str, p: Problem) -> bool:
     """Whether the backend has a kernel for the problem."""
     query, value, mask, table = p.query, p.value, p.mask, p.block_table
     if backend == "reference" or p.dropout_seeds is not None:
@@ -29,11 +28,9 @@ def serves(backend: str, p: Problem, entry: str = "attention") -> bool:
         return False
     if mask is not None and mask.shape[3] != p.slots:
         return False
-    if backend == "cpu":
-        return True
-    if not hasattr(loaded[backend], f"ascend_ops_{entry}"):
-        return False
-    return query.itemsize == 2 and max(query.shape[3], value.shape[3]) <= _MAX_ASCEND_WIDTH
+    return backend == "cpu" or (
+        query.itemsize == 2 and max(query.shape[3], value.shape[3]) <= _MAX_ASCEND_WIDTH
+    )
 
 
 def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:

@@ -124,7 +124,7 @@ class FusedAttentionBackward(FollowsBackend):
 
     def native(self, backend: str, call: Call) -> Outputs:
         p = Problem(*call[:_COUNT])
-        if call.mask_grad or call.alibi_grad or not native.serves(backend, p, "attention_backward"):
+        if call.mask_grad or call.alibi_grad or not native.serves(backend, p):
             return self.in_torch(call)
         with _as_the_forward(call):
             call = _sharpened(call)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.torch_private import can_read
 from .problem import Problem
 from .sequences import read_spans
 
@@ -87,7 +88,17 @@ def cut(p: Problem, shape: TileShape) -> Iterator[Strip]:
                     start = max(begin, rows.start + origin + p.min_diagonal)
                 if p.max_diagonal is not None:
                     stop = min(end, rows.stop + origin + p.max_diagonal)
-                yield Strip(sequences, heads, rows, pieces(start, stop, shape.cols), origin)
+                strip = Strip(sequences, heads, rows, pieces(start, stop, shape.cols), origin)
+                yield _without_masked_tiles(p, strip)
+
+
+def _without_masked_tiles(p: Problem, strip: Strip) -> Strip:
+    """On a card, looking would make the host wait."""
+    mask, here = p.mask, strip.queries(p)
+    if mask is None or mask.dtype != torch.bool or not (mask.is_cpu and can_read(mask)):
+        return strip
+    tiles = [cols for cols in strip.tiles if mask[broadcast_index(mask.shape, (*here, cols))].any()]
+    return strip._replace(tiles=tiles or [slice(0, 0)])
 
 
 def pieces(start: int, stop: int, most: int) -> list[slice]:

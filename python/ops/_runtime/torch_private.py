@@ -142,6 +142,8 @@ def can_read(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
+    while _C._functorch.is_gradtrackingtensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
     return has_values(tensor) and not _C._functorch.is_batchedtensor(tensor)
 
 
