@@ -24,7 +24,7 @@ def make(q_lens, k_lens, **options):
 def check(problem, device="cpu"):
     with sim.record() as launches:
         check_problem(problem, device, gradients=())
-    assert device != "cpu" or launches[0].kernel == "attention"
+    assert str(device) != "cpu" or launches[0].kernel == "attention"
     return launches
 
 
@@ -255,7 +255,7 @@ def long_prefill():
 MUTANTS = {
     "the cube does not wait for the probabilities": (
         "attention/forward/cube.h",
-        "    ProbabilitiesReady().Wait();\n",
+        "    ProbabilitiesReady(slot).Wait();\n",
         "",
         long_prefill,
         violation("(race|flag)"),
@@ -269,14 +269,14 @@ MUTANTS = {
     ),
     "every split counts the sink": (
         "attention/forward/vector.h",
-        " || step.task.split > 0",
+        " || step.task->split > 0",
         "",
         lambda: check(decoding([2100], sinks=torch.full((4,), 8.0))),
         WRONG_VALUE,
     ),
     "blocks start where a task's keys do": (
         "attention/forward/walk.h",
-        "keys_.begin - (keys_.begin - task_.keys.begin) % t_.block_keys",
+        "keys_.begin - (keys_.begin - task_->keys.begin) % t_.block_keys",
         "keys_.begin",
         lambda: check_bits_of_each_sequence_alone(
             [260] * 4, [900] * 4, heads=3, key_heads=3, width=8, min_diagonal=-601

@@ -40,24 +40,24 @@ class CubeCore {
         if (!IsEmpty(used)) {
           matmul_.template StoreProduct<Form::kABt>(
               ProductsAt(t_, block_, slot)[used.begin - keys.begin], t_.block_keys,
-              Queries(step.task, step.panel), keys_[i].From(used.begin - part.begin),
+              Queries(*step.task, step.panel), keys_[i].From(used.begin - part.begin),
               {step.Rows().Rows(), static_cast<uint32_t>(Length(used)), p_.width});
         }
         if (step.closes_block) key_ring_.EndUse();
       }
     }
-    ProductsReady().Signal<PIPE_FIX>();
+    ProductsReady(slot).Signal<PIPE_FIX>();
   }
 
   __aicore__ inline void End(const Step& step, uint32_t slot) {
     // The wait stops all issue, so the values go first.
     if (step.keys > 0 && step.opens_block) {
       values_ = value_ring_.BeginFill(Length(step.block));
-      LoadRows(values_, p_.value, p_.value_width, step.task, step.block);
+      LoadRows(values_, p_.value, p_.value_width, *step.task, step.block);
       value_ring_.EndFill();
       value_ring_.BeginUse(Length(step.block));
     }
-    ProbabilitiesReady().Wait();
+    ProbabilitiesReady(slot).Wait();
     if (step.keys > 0) {
       const uint32_t rows = step.Rows().Rows();
       LoadMatrix(probability_ring_.BeginFill(rows), ProbabilitiesAt<T>(t_, block_, slot), rows,
@@ -69,7 +69,7 @@ class CubeCore {
       probability_ring_.EndUse();
       if (step.closes_block) value_ring_.EndUse();
     }
-    OutputsReady().Signal<PIPE_FIX>();
+    OutputsReady(slot).Signal<PIPE_FIX>();
   }
 
  private:
@@ -91,11 +91,11 @@ class CubeCore {
     for (uint32_t i = 0; i < kKeyParts; ++i) {
       keys_[i] = key_ring_.BeginFill(part_keys_);
     }
-    if (step.opens_task) LoadQueries(step.task, step.panel);
+    if (step.opens_task) LoadQueries(*step.task, step.panel);
     for (uint32_t i = 0; i < kKeyParts; ++i) {
-      LoadRows(keys_[i], p_.key, p_.width, step.task, KeyPart(step, i));
-      if (step.opens_task && step.task.panel_count == 2 && i == kKeyParts - 1) {
-        LoadQueries(step.task, 1 - step.panel);
+      LoadRows(keys_[i], p_.key, p_.width, *step.task, KeyPart(step, i));
+      if (step.opens_task && step.task->panel_count == 2 && i == kKeyParts - 1) {
+        LoadQueries(*step.task, 1 - step.panel);
       }
       key_ring_.EndFill();
     }

@@ -27,21 +27,28 @@ __aicore__ inline void FinishStatistics(const LocalTensor<float>& lse,
 class HeadRuns {
  public:
   __aicore__ inline HeadRuns(const Panel& panel, uint32_t first, uint32_t rows)
-      : panel_(panel), first_(first), rows_(rows) {}
+      : head_(panel.head + first / panel.queries),
+        first_query_(panel.query),
+        queries_(panel.queries),
+        along_(first % panel.queries),
+        rows_(rows) {}
 
   __aicore__ inline bool Done() const { return row_ == rows_; }
-  __aicore__ inline void Next() { row_ += Rows(); }
+
+  __aicore__ inline void Next() {
+    row_ += Rows();
+    along_ = 0;
+    ++head_;
+  }
 
   __aicore__ inline uint32_t Row() const { return row_; }  // Counts from `first`.
-  __aicore__ inline uint32_t Rows() const { return Lesser(rows_ - row_, panel_.queries - Along()); }
-  __aicore__ inline int64_t Head() const { return panel_.head + (first_ + row_) / panel_.queries; }
-  __aicore__ inline int64_t Query() const { return panel_.query + Along(); }
+  __aicore__ inline uint32_t Rows() const { return Lesser(rows_ - row_, queries_ - along_); }
+  __aicore__ inline int64_t Head() const { return head_; }
+  __aicore__ inline int64_t Query() const { return first_query_ + along_; }
 
  private:
-  __aicore__ inline uint32_t Along() const { return (first_ + row_) % panel_.queries; }
-
-  const Panel& panel_;
-  uint32_t first_, rows_, row_ = 0;
+  int64_t head_, first_query_;
+  uint32_t queries_, along_, rows_, row_ = 0;
 };
 
 // Stores `cols` columns of out from `col` on. The rows lie `pitch` apart in UB.

@@ -62,8 +62,9 @@ __aicore__ inline GlobalTensor<float> OutputsAt(const Tiling& t, int64_t block, 
 
 // No flag frees a slot. Probabilities are ready only once the vector cores have read all that lies
 // kSlots steps back, and the cube core has waited for them before it comes round again.
-__aicore__ inline Handover ProductsReady() { return Handover(0); }
-__aicore__ inline Handover ProbabilitiesReady() { return Handover(1); }
-__aicore__ inline Handover OutputsReady() { return Handover(2); }
+__aicore__ inline Handover ProductsReady(uint32_t slot) { return Handover(slot); }
+__aicore__ inline Handover ProbabilitiesReady(uint32_t slot) { return Handover(kSlots + slot); }
+__aicore__ inline Handover OutputsReady(uint32_t slot) { return Handover(2 * kSlots + slot); }
+static_assert(3 * kSlots <= Handover::kFlags);
 
 }  // namespace ascend_ops::attention::forward

@@ -41,18 +41,18 @@ class VectorCore {
   __aicore__ inline void Begin(const Step& step, uint32_t slot) {
     const Rows mine = Mine(step);
     if (step.first && mine.count > 0) StartState(step, mine, State(step, slot, 0));
-    ProductsReady().Wait();
+    ProductsReady(slot).Wait();
     if (step.keys > 0 && mine.count > 0) {
       Softmax(step, slot, mine);
     } else {
       AscendC::PipeBarrier<PIPE_ALL>();  // The signal also says that earlier outputs are read.
     }
-    ProbabilitiesReady().Signal<PIPE_MTE3>();
+    ProbabilitiesReady(slot).Signal<PIPE_MTE3>();
   }
 
   __aicore__ inline void End(const Step& step, uint32_t slot) {
     const Rows mine = Mine(step);
-    OutputsReady().Wait();
+    OutputsReady(slot).Wait();
     if (mine.count == 0) return;
     const LocalTensor<float> total = totals_[step.panel * kCoreRows * t_.value_pitch];
     if (step.keys > 0) {
@@ -95,7 +95,7 @@ class VectorCore {
 
   // From this core's row `row` on.
   __aicore__ inline SoftmaxState State(const Step& step, uint32_t slot, uint32_t row) const {
-    const uint32_t sum = 2 * (step.task.serial % kSlots * kMaxPanels + step.panel);
+    const uint32_t sum = 2 * (step.task->slot * kMaxPanels + step.panel);
     const uint32_t exp_max = 2 * kSlots * kMaxPanels + slot;
     return {state_[sum * kCoreRows + row], state_[(sum + 1) * kCoreRows + row],
             state_[exp_max * kCoreRows + row], state_[(kStateColumns - 1) * kCoreRows + row]};
@@ -103,7 +103,7 @@ class VectorCore {
 
   // A sink is a score that comes before all others, and has no value.
   __aicore__ inline void StartState(const Step& step, const Rows& mine, const SoftmaxState& state) {
-    if (!p_.sinks || step.task.split > 0 || step.task.sequence.standing != Standing::kGood) {
+    if (!p_.sinks || step.task->split > 0 || step.task->sequence.standing != Standing::kGood) {
       ResetSoftmaxState(state, mine.count);
       return;
     }
@@ -117,9 +117,10 @@ class VectorCore {
   }
 
   // Starts to load the chunk of `all` that begins at `row`, if there is one.
-  __aicore__ inline void Fetch(const GlobalTensor<float>& from, Rectangle all, uint32_t row) {
+  __aicore__ inline void Fetch(const GlobalTensor<float>& from, Rectangle all, uint32_t row,
+                               uint32_t most) {
     if (row >= all.rows) return;
-    all.rows = Lesser(all.rows - row, ChunkRows(t_.tile_floats, all.ub_pitch));
+    all.rows = Lesser(all.rows - row, most);
     const LocalTensor<float> chunk = inputs_.template AllocTensor<float>();
     Load(chunk, from[row * all.gm_pitch], all);
     inputs_.EnQue(chunk);
@@ -130,16 +131,16 @@ class VectorCore {
     const uint32_t most = ChunkRows(t_.tile_floats, pitch);
     const Rectangle all{mine.count, RoundUp(step.keys, kBlockFloats), t_.block_keys, pitch};
     const GlobalTensor<float> from = ProductsAt(t_, block_, slot)[mine.first * t_.block_keys];
-    Fetch(from, all, 0);
+    Fetch(from, all, 0, most);
     for (uint32_t row = 0; row < mine.count; row += most) {
       const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
       LocalTensor<float> x = inputs_.template DeQue<float>();
       scores_.Scale(x, rows * pitch);
       for (HeadRuns runs(step.Rows(), first, rows); !runs.Done(); runs.Next()) {
-        scores_.Bias(x[runs.Row() * pitch], step.task.sequence,
+        scores_.Bias(x[runs.Row() * pitch], step.task->sequence,
                      {runs.Head(), runs.Query(), step.key, runs.Rows(), step.keys, pitch});
       }
-      Fetch(from, all, row + most);  // Not sooner, or this chunk's mask would queue behind it.
+      Fetch(from, all, row + most, most);  // Sooner, and this chunk's mask would wait for it.
       SoftmaxFlashV2(x, x, State(step, slot, row), scratch_,
                      MakeSoftmaxTiling({rows, pitch, step.keys, TileLayout::kNd}, sizeof(float)));
       LocalTensor<T> y = outputs_.template AllocTensor<T>();
@@ -158,13 +159,13 @@ class VectorCore {
     const uint32_t pitch = t_.value_pitch, most = ChunkRows(t_.tile_floats, pitch);
     const Rectangle all{mine.count, pitch, pitch, pitch};
     const GlobalTensor<float> from = OutputsAt(t_, block_, slot)[mine.first * pitch];
-    Fetch(from, all, 0);
+    Fetch(from, all, 0, most);
     if (!step.first) {
       SpreadOverBlocks(scratch_, State(step, slot, 0).exp_max, mine.count);
       MultiplyRows(total, scratch_, mine.count);
     }
     for (uint32_t row = 0; row < mine.count; row += most) {
-      Fetch(from, all, row + most);
+      Fetch(from, all, row + most, most);
       const uint32_t count = Lesser(mine.count - row, most) * pitch;
       LocalTensor<float> part = inputs_.template DeQue<float>();
       if (step.first) {
@@ -182,7 +183,7 @@ class VectorCore {
                                      const LocalTensor<float>& inverse,
                                      const LocalTensor<int32_t>& seen) {
     constexpr uint32_t kColumn = kCoreRows * kBlockFloats;  // It lies behind the blocks.
-    if (IsBad(step.task)) {
+    if (IsBad(*step.task)) {
       AscendC::Duplicate(state.sum, __builtin_nanf(""), mine.count);
       VectorBarrier();
     }
@@ -194,18 +195,18 @@ class VectorCore {
     SpreadOverBlocks(seen, seen[kColumn], mine.count);
     SpreadOverBlocks(lse, lse[kColumn], mine.count);
     lse = Release(lses_, lse);
-    if (step.task.sequence.splits > 1) {
+    if (step.task->sequence.splits > 1) {
       Store(ArrayAt<float>(t_.partial_lse)[PartialRow(step) + mine.first], lse[kColumn],
             ascend_ops::Run(mine.count));
     } else {
-      StoreLse(t_, step.task.sequence, {step.Rows(), mine.first, mine.count}, lse[kColumn], lse);
+      StoreLse(t_, step.task->sequence, {step.Rows(), mine.first, mine.count}, lse[kColumn], lse);
     }
     lses_.FreeTensor(lse);
   }
 
   __aicore__ inline void WriteTotal(const LocalTensor<float>& total, const Step& step,
                                     const Rows& mine) {
-    const bool partial = step.task.sequence.splits > 1;
+    const bool partial = step.task->sequence.splits > 1;
     const uint32_t pitch = t_.value_pitch, most = t_.tile_floats / pitch / (partial ? 2 : 1);
     for (uint32_t row = 0; row < mine.count; row += most) {
       const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
@@ -218,7 +219,7 @@ class VectorCore {
       } else {
         Narrow(y, total[row * pitch], rows * pitch);
         y = Release(outputs_, y);
-        StoreOut(t_, step.task.sequence, {step.Rows(), first, rows}, y, pitch, 0, p_.value_width);
+        StoreOut(t_, step.task->sequence, {step.Rows(), first, rows}, y, pitch, 0, p_.value_width);
       }
       outputs_.FreeTensor(y);
     }
@@ -239,8 +240,8 @@ class VectorCore {
   }
 
   __aicore__ inline int64_t PartialRow(const Step& step) const {
-    const SplitSequence& s = step.task.sequence;
-    return s.first_partial + (step.task.split * p_.heads + step.Rows().head) * s.queries;
+    const SplitSequence& s = step.task->sequence;
+    return s.first_partial + (step.task->split * p_.heads + step.Rows().head) * s.queries;
   }
 
   // A split looks at its own pages only. Its NaN reaches the others in the merge.

@@ -77,7 +77,7 @@ struct PanelGrid {
 
 struct Task {
   SplitSequence sequence;
-  int64_t serial;  // Among this core's tasks.
+  uint32_t slot;  // Differs among any kSlots tasks in a row.
   int64_t key_head, split;
   Range keys;  // Those of its split that any query of the sequence sees.
   uint32_t panel_count;
@@ -106,7 +106,7 @@ class TaskWalk {
     const int64_t heads = Lesser(t_.band_heads, p.key_heads - band);
     const int64_t in_band = number - begin_ - band * each_head_, in_head = in_band / heads;
     task.sequence = sequence_;
-    task.serial = round_++;
+    task.slot = round_++ % kSlots;
     task.key_head = band + in_band % heads;
     task.split = in_head % sequence_.splits;
     const int64_t first_key = sequence_.visible.begin + task.split * sequence_.split_keys;
@@ -143,7 +143,7 @@ class TaskWalk {
 
 // A panel that sees nothing has one step, without keys.
 struct Step {
-  Task task;
+  const Task* task;
   uint32_t panel;
   int64_t key;
   uint32_t keys;
@@ -151,20 +151,20 @@ struct Step {
   Range block;       // The keys of this block that either panel needs.
   bool opens_task, opens_block, closes_block;
 
-  __aicore__ inline const Panel& Rows() const { return task.panels[panel]; }
+  __aicore__ inline const Panel& Rows() const { return task->panels[panel]; }
 };
 
 // A task's panels take turns, block by block.
 class StepWalk {
  public:
   __aicore__ inline StepWalk(const Tiling& tiling, int64_t block)
-      : t_(tiling), tasks_(tiling, block) {}
+      : t_(tiling), walk_(tiling, block), task_(tasks_) {}
 
   __aicore__ inline bool Next(Step& step) {
     for (;;) {
-      if (panel_ == task_.panel_count && !NextBlock()) return false;
+      if (panel_ == task_->panel_count && !NextBlock()) return false;
       const uint32_t panel = panel_++;
-      const Range all = task_.panels[panel].keys, keys = Overlap(all, block_);
+      const Range all = task_->panels[panel].keys, keys = Overlap(all, block_);
       if (IsEmpty(all) ? block_.begin > keys_.begin : IsEmpty(keys)) continue;
       step.task = task_;
       step.panel = panel;
@@ -175,7 +175,7 @@ class StepWalk {
       step.block = Overlap(keys_, block_);
       step.opens_task = block_.begin <= keys_.begin;
       step.opens_block = !Needs(0, panel);
-      step.closes_block = !Needs(panel + 1, task_.panel_count);
+      step.closes_block = !Needs(panel + 1, task_->panel_count);
       return true;
     }
   }
@@ -184,10 +184,11 @@ class StepWalk {
   __aicore__ inline bool NextBlock() {
     int64_t begin = block_.end;
     if (begin >= keys_.end) {
-      if (!tasks_.Next(task_)) return false;
-      keys_ = Hull(task_.panels[0].keys, task_.panels[task_.panel_count - 1].keys);
-      if (IsEmpty(keys_)) keys_ = {task_.keys.begin, task_.keys.begin};
-      begin = keys_.begin - (keys_.begin - task_.keys.begin) % t_.block_keys;
+      task_ = task_ + 1 == tasks_ + kSlots ? tasks_ : task_ + 1;
+      if (!walk_.Next(*task_)) return false;
+      keys_ = Hull(task_->panels[0].keys, task_->panels[task_->panel_count - 1].keys);
+      if (IsEmpty(keys_)) keys_ = {task_->keys.begin, task_->keys.begin};
+      begin = keys_.begin - (keys_.begin - task_->keys.begin) % t_.block_keys;
     }
     block_ = {begin, begin + t_.block_keys};
     panel_ = 0;
@@ -196,14 +197,15 @@ class StepWalk {
 
   // Whether one of these panels has keys in the block.
   __aicore__ inline bool Needs(uint32_t begin, uint32_t end) const {
-    return begin < end && !IsEmpty(Overlap(task_.panels[begin].keys, block_));
+    return begin < end && !IsEmpty(Overlap(task_->panels[begin].keys, block_));
   }
 
   static_assert(kMaxPanels == 2);
 
   const Tiling& t_;
-  TaskWalk tasks_;
-  Task task_{};
+  TaskWalk walk_;
+  Task tasks_[kSlots]{};  // A step's task lasts until the step has ended.
+  Task* task_;
   Range keys_{}, block_{};  // keys_ are those of all the task's panels.
   uint32_t panel_ = 0;
 };
