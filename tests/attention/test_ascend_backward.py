@@ -23,6 +23,8 @@ def check(problem, device="cpu"):
         check_problem(problem, device)
     blocks = [launch for launch in launches if launch.kernel == "attention_backward"]
     assert len(blocks) == (str(device) == "cpu")
+    if problem.get("deterministic"):
+        assert not any(launch.unordered_atomics for launch in blocks), "expected a fixed order"
     return blocks and blocks[0]
 
 
@@ -252,6 +254,13 @@ MUTANTS = {
         "",
         lambda: check_bad_index("cpu", "block_table", (1, 4), WILD),
         violation("global-bounds"),
+    ),
+    "one core's additions pass each other": (
+        "attention/backward/cube.h",
+        "AscendC::PipeBarrier<PIPE_FIX>();",
+        "{}",
+        lambda: check(make([8], [300], heads=1, deterministic=True)),
+        WRONG_VALUE,
     ),
     "several cores add to one sum in the deterministic mode": (
         "attention/backward/plan.h",
