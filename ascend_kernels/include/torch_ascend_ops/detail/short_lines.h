@@ -90,7 +90,7 @@ __aicore__ inline void ReduceLines(const LocalTensor<float>& dst, Lines<> src,
   // that not even the sign of a zero depends on the number of lines.
   constexpr uint32_t kFewLines = 3;
   const bool few = kOp != Binary::kAdd && lines <= kFewLines && width > kBlockFloats;
-  if (few || dst.GetPhyAddr() % kBlockBytes != 0) {
+  if (few || reinterpret_cast<uint64_t>(dst.GetPhyAddr()) % kBlockBytes != 0) {
     ReduceShortLines<kOp>(dst, src, lines, width);
     return;
   }
