@@ -1,4 +1,4 @@
-// An Atlas A2's capacities, and the rates of the cost model. docs/host-model.md gives the sources.
+// An Atlas A2's capacities, and the rates of the cost model. docs/cost-model.md gives the sources.
 #pragma once
 
 #include <cstdint>
@@ -26,17 +26,19 @@ constexpr int kMaxBuffers = 64;
 constexpr double Megahertz(int64_t cube_cores) { return cube_cores > 20 ? 1850 : 1800; }
 
 // Documented rates, in bytes per cycle of one core.
-constexpr double kHbmBytesPerCore = 32;
 constexpr double kL2ReadBytesPerCore = 110;
 constexpr double kL2WriteBytesPerCore = 86;
 constexpr double kL0aBytesPerCycle = 256;
 constexpr double kL0bBytesPerCycle = 128;
-constexpr double kL2BytesPerMicrosecond = 5.2e6;  // Shared by all cores.
+constexpr double kL2ReadBytesPerMicrosecond = 5.2e6;  // Shared by all cores.
 
-// Fitted to the vendor's timings.
+// Fitted to published timings.
+constexpr double kL2BytesPerMicrosecond = 6.4e6;  // Reads and writes together.
+constexpr double kHbmBytesPerCore = 44;
 constexpr double kHbmBytesPerMicrosecond = 1.5e6;  // Sustained, of a peak of 1.8e6.
 constexpr double kInstructionCycles = 22;          // Start-up of a vector instruction or a copy.
 constexpr double kGlobalLatencyCycles = 190;
+constexpr double kHbmLatencyCycles = 330;
 constexpr double kScalarAccessCycles = 11;
 constexpr double kMmadCycles = 14;  // Its start-up.
 constexpr double kIssueCycles = 6;  // Scalar work behind each instruction of another pipe.

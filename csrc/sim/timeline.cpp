@@ -8,58 +8,93 @@
 namespace ascend_ops::sim {
 namespace {
 
-// HBM behind L2, each serving the transfers of all cores in the order that they start. L2 starts
-// empty and evicts its oldest line. A line costs HBM time when it enters, read or written. A read
-// that starts inside a sector pays for all its lines again, which fits the vendor's ragged copies.
-class MemorySystem {
+// Something that serves the transfers of all cores in the order that they start.
+class Channel {
  public:
-  explicit MemorySystem(const Grid& grid)
-      : hbm_rate_(kHbmBytesPerMicrosecond / Megahertz(grid.cube_cores)),
-        l2_rate_(kL2BytesPerMicrosecond / Megahertz(grid.cube_cores)),
-        l2_lines_(grid.l2_bytes / kL2LineBytes) {}
+  Channel(double bytes_per_microsecond, const Grid& grid)
+      : rate_(bytes_per_microsecond / Megahertz(grid.cube_cores)) {}
 
-  // When the last byte of a transfer that starts at `start` has moved.
-  double Serve(const Transfer& transfer, double start) {
-    constexpr int kSectorBytes = 128;  // The least that moves between L2 and a core.
-    double moved = 0;
-    double moved_on_miss = 0;
-    int64_t misses = 0;
-    for (int64_t burst = 0; burst < transfer.bursts.count; ++burst) {
-      const int64_t begin = transfer.address + burst * transfer.bursts.pitch;
-      const int64_t end = begin + transfer.bursts.bytes;
-      const bool ragged = !transfer.write && begin % kSectorBytes != 0;
-      for (int64_t line = begin / kL2LineBytes; line * kL2LineBytes < end; ++line) {
-        const int64_t bytes = RoundUp(std::min(end, (line + 1) * kL2LineBytes), kSectorBytes) -
-                              std::max(begin / kSectorBytes * kSectorBytes, line * kL2LineBytes);
-        const bool miss = transfer.bypass_l2 || Enters(line);
-        moved += bytes;
-        moved_on_miss += miss * bytes;
-        misses += miss || ragged;
-      }
-    }
-    const double on_core = transfer.write ? moved / kL2WriteBytesPerCore
-                                          : moved_on_miss / kHbmBytesPerCore +
-                                                (moved - moved_on_miss) / kL2ReadBytesPerCore;
-    l2_free_ = std::max(l2_free_, start) + moved / l2_rate_;
-    if (misses) hbm_free_ = std::max(hbm_free_, start) + misses * kL2LineBytes / hbm_rate_;
-    return std::max({start + on_core, l2_free_, misses ? hbm_free_ : 0});
+  // When the last of the bytes has passed.
+  double Pass(double bytes, double start) {
+    return bytes ? free_ = std::max(free_, start) + bytes / rate_ : start;
   }
 
  private:
-  bool Enters(int64_t line) {
-    const auto [entry, is_new] = entered_.try_emplace(line);
-    if (!is_new && entries_ - entry->second < l2_lines_) return false;
-    entry->second = entries_++;
+  const double rate_;
+  double free_ = 0;
+};
+
+struct Service {
+  double end = 0;      // When the last byte has moved.
+  double latency = 0;  // Until others may use it.
+};
+
+// HBM behind L2, which starts empty and evicts its oldest line. A line costs HBM time when it
+// enters, read or written. L2 reads a line at a time, however little of it is wanted. A read that
+// starts inside a sector pays HBM for all its lines again, which fits the vendor's ragged copies.
+class MemorySystem {
+ public:
+  explicit MemorySystem(const Grid& grid)
+      : hbm_(kHbmBytesPerMicrosecond, grid),
+        l2_reads_(kL2ReadBytesPerMicrosecond, grid),
+        l2_(kL2BytesPerMicrosecond, grid),
+        l2_lines_(grid.l2_bytes / kL2LineBytes) {}
+
+  Service Serve(const Transfer& transfer, double start) {
+    constexpr int kSectorBytes = 128;  // The least that moves between L2 and a core.
+    double end = start, filled = 0;
+    int64_t l2_bytes = 0, hbm_lines = 0;
+    bool fetches = false;
+    fetched_.clear();
+    for (int64_t burst = 0; burst < transfer.bursts.count; ++burst) {
+      const int64_t from = transfer.address + burst * transfer.bursts.pitch;
+      const int64_t to = from + transfer.bursts.bytes;
+      for (int64_t at = from / kL2LineBytes * kL2LineBytes; at < to; at += kL2LineBytes) {
+        const int64_t bytes = RoundUp(std::min(to, at + kL2LineBytes), kSectorBytes) -
+                              std::max(from / kSectorBytes * kSectorBytes, at);
+        const bool miss = transfer.bypass_l2 || Enters(at, filled);
+        if (transfer.write) {
+          end += bytes / kL2WriteBytesPerCore;
+        } else {
+          end += std::max(kL2LineBytes / kL2ReadBytesPerCore, miss * bytes / kHbmBytesPerCore);
+          fetches |= miss;
+        }
+        l2_bytes += transfer.write ? bytes : kL2LineBytes;
+        hbm_lines += miss || (!transfer.write && from % kSectorBytes != 0);
+      }
+    }
+    end = std::max({end, l2_.Pass(l2_bytes, start), hbm_.Pass(hbm_lines * kL2LineBytes, start)});
+    if (!transfer.write) {
+      end = std::max({end, l2_reads_.Pass(l2_bytes, start), filled});
+      for (Line* line : fetched_) line->filled = end;
+    }
+    return {end, fetches ? kHbmLatencyCycles : kGlobalLatencyCycles};
+  }
+
+ private:
+  struct Line {
+    int64_t number;  // In the order of entry.
+    double filled;   // Until then it is on its way from HBM, and other readers wait for it.
+  };
+
+  // If the line is there already, raises `filled` to the time of its arrival.
+  bool Enters(int64_t address, double& filled) {
+    const auto [entry, is_new] = lines_.try_emplace(address);
+    Line& line = entry->second;
+    if (!is_new && entries_ - line.number < l2_lines_) {
+      filled = std::max(filled, line.filled);
+      return false;
+    }
+    line = {entries_++, 0};
+    fetched_.push_back(&line);
     return true;
   }
 
-  const double hbm_rate_;
-  const double l2_rate_;
+  Channel hbm_, l2_reads_, l2_;
   const int64_t l2_lines_;
-  double hbm_free_ = 0;
-  double l2_free_ = 0;
   int64_t entries_ = 0;
-  std::unordered_map<int64_t, int64_t> entered_;
+  std::unordered_map<int64_t, Line> lines_;
+  std::vector<Line*> fetched_;  // By the transfer that is being served.
 };
 
 // Places instructions in the order that they start, so that memory serves them in that order.
@@ -87,10 +122,10 @@ class Timeline {
       const int core = number / kPipes;
       const Sequence sequence = pipe.work[pipe.next++].sequence;
       const Instruction& instruction = programs_[core].instructions[sequence - 1];
-      const bool transfers = instruction.transfer.bursts.count;
-      pipe.free = std::max(start + instruction.cycles,
-                           transfers ? memory_.Serve(instruction.transfer, start) : 0);
-      slots_[core][sequence - 1] = {start, pipe.free, pipe.free + transfers * kGlobalLatencyCycles};
+      const Transfer& transfer = instruction.transfer;
+      const Service service = transfer.bursts.count ? memory_.Serve(transfer, start) : Service{};
+      pipe.free = std::max(start + instruction.cycles, service.end);
+      slots_[core][sequence - 1] = {start, pipe.free, pipe.free + service.latency};
       std::vector<int> woken;
       woken.swap(pipe.blocked);
       woken.push_back(number);
