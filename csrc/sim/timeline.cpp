@@ -113,9 +113,10 @@ class Timeline {
     }
   }
 
-  std::vector<std::vector<Slot>> Run() && {
+  std::vector<std::vector<Slot>> Run(Interruption& interruption) && {
     for (size_t pipe = 0; pipe < pipes_.size(); ++pipe) Offer(pipe);
     while (!ready_.empty()) {
+      interruption.Step();
       const auto [start, number] = ready_.top();
       ready_.pop();
       Pipe& pipe = pipes_[number];
@@ -184,8 +185,9 @@ class Timeline {
 
 }  // namespace
 
-std::vector<std::vector<Slot>> PlaceInTime(const Grid& grid, const std::vector<Program>& programs) {
-  return Timeline(grid, programs).Run();
+std::vector<std::vector<Slot>> PlaceInTime(const Grid& grid, const std::vector<Program>& programs,
+                                           Interruption& interruption) {
+  return Timeline(grid, programs).Run(interruption);
 }
 
 double RooflineCycles(const Grid& grid) {

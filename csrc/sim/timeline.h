@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "sim/instruction.h"
+#include "sim/launch/interruption.h"
 
 namespace ascend_ops::sim {
 
@@ -15,7 +16,8 @@ struct Slot {
 };
 
 // A slot for each instruction of each program.
-std::vector<std::vector<Slot>> PlaceInTime(const Grid& grid, const std::vector<Program>& programs);
+std::vector<std::vector<Slot>> PlaceInTime(const Grid& grid, const std::vector<Program>& programs,
+                                           Interruption& interruption);
 
 // The least that the operation's own bytes and arithmetic take on the whole chip.
 double RooflineCycles(const Grid& grid);

@@ -88,7 +88,7 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
     cores[number % cores.size()].works |= Works(programs[number]);
   }
   QueueOnCores(programs, cores.size());
-  const auto slots = PlaceInTime(grid, programs);
+  const auto slots = PlaceInTime(grid, programs, interruption);
   std::optional<Sources> sources;
   if (traced) sources.emplace(kernel, programs);
   double cycles = 0;
