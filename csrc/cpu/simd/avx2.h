@@ -14,7 +14,9 @@ ASCEND_OPS_INLINE Floats Sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 ASCEND_OPS_INLINE uint32_t LaneBits(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 
 ASCEND_OPS_INLINE Uints ToUpperHalves(Shorts x) {
-  return (Uints)_mm256_cvtepu16_epi32((__m128i)x) << 16;
+  // The broadcast is part of the load, so this takes one instruction where widening takes two.
+  const Uints sources = Uints{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (Uints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), (__m256i)sources);
 }
 ASCEND_OPS_INLINE Shorts UpperHalves(Uints x) {
   const __m256i low = (__m256i)(x >> 16);

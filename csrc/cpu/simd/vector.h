@@ -159,6 +159,14 @@ ASCEND_OPS_INLINE void Store(T* to, decltype(Load(to)) x, Count lanes = {}) {
   QuickStore(to, x, lanes);
 }
 
+// For a load that several instructions use. GCC would rather repeat it in each of them.
+ASCEND_OPS_INLINE Floats InRegister(Floats x) {
+#ifdef ASCEND_OPS_AVX2
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // The address may lie outside any buffer.
 ASCEND_OPS_INLINE void Prefetch(const void* base, int64_t bytes_ahead) {
   __builtin_prefetch(

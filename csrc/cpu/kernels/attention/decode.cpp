@@ -1,119 +1,44 @@
 // The forward for few rows. It streams a split's keys, takes the softmax, then streams its values.
 //
-// Both are read where they lie, with their columns across the lanes, and each vector that is loaded
-// serves several rows.
+// A round is one chunk of each of the item's heads. While it is worked on, a later round is
+// prefetched in the order in which it lies in memory.
 
+#include "cpu/kernels/attention/chunk.h"
 #include "cpu/kernels/attention/forward.h"
 #include "cpu/kernels/attention/tiles.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 namespace {
 
-constexpr int64_t kChunkKeys = 16;  // Of one head, before the next head takes its turn.
-constexpr int kRowsAtOnce = 4;
+// From the round that is read to the one that is prefetched, unless a round is longer.
 constexpr int64_t kBytesAhead = 4096;
-constexpr int64_t kMaxKeysAhead = 64;
 
-// The keys or values of a chunk, and the memory to ask for while they are worked on.
-struct Chunk {
-  const char* const* at;  // kChunkKeys addresses. Those past `keys` repeat the last.
-  int64_t keys;
-  int64_t columns;  // A multiple of kLanes.
-  const char* const* ahead;
-  int64_t bytes_ahead;  // At each of those addresses, or 0.
+// One for each stream.
+using Addresses = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr_t))));
 
-  ASCEND_OPS_INLINE void PrefetchKeys(int64_t begin, int64_t end) const {
-    for (int64_t j = begin; j < end; ++j) {
-      for (int64_t byte = 0; byte < bytes_ahead; byte += kLineBytes) Prefetch(ahead[j], byte);
+uintptr_t AsNumber(const void* address) { return reinterpret_cast<uintptr_t>(address); }
+uintptr_t* AsNumbers(Addresses* addresses) { return reinterpret_cast<uintptr_t*>(addresses); }
+
+// Walks a round by key, then head, then cache line, with the streams side by side.
+struct Lookahead {
+  // Lists the next chunk's worth. A product prefetches whole lines' worth, and this the rest.
+  ASCEND_OPS_INLINE void ListLines(uint64_t row_bytes, Addresses* lines) {
+    Addresses* end = lines;
+    for (int i = 0; i < kRunKeys; ++i) {
+      const Addresses row = *keys + head * head_step;
+#pragma GCC unroll 1
+      for (uint64_t byte = 0; byte < row_bytes; byte += kLineBytes) *end++ = row + byte;
+      if (++head == heads) head = 0, ++keys;
     }
+    const uintptr_t* left = AsNumbers(lines) + kChunkKeys * row_bytes / kLineBytes;
+    for (; left < AsNumbers(end); ++left) PrefetchToL2(*left);
   }
+
+  const Addresses* keys;
+  int64_t heads;
+  int64_t head_step;
+  int64_t head = 0;
 };
-
-// How many keys or vectors of columns go with kRows rows, so that the sums fit the registers.
-template <int kRows>
-constexpr int kBreadth = kRegisters == 16 && kRows == 4 ? 2 : 4;
-
-// scores[r][j] = queries[r] . key j
-template <class T, int kRows>
-void ScoreChunk(const Chunk& source, Matrix queries, Matrix scores) {
-  constexpr int kKeys = kBreadth<kRows>;
-  const Chunk chunk = source;
-  Floats unfolded[kRows][kChunkKeys];
-  const int64_t keys = RoundUp(chunk.keys, kLanes);
-  for (int64_t j = 0; j < keys; j += kKeys) {
-    chunk.PrefetchKeys(j, j + kKeys);
-    Floats sums[kRows][kKeys] = {};
-    int64_t at = 0;
-    do {
-#pragma GCC unroll 4
-      for (int k = 0; k < kKeys; ++k) {
-        const Floats key = Load(reinterpret_cast<const T*>(chunk.at[j + k]) + at);
-#pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) {
-          sums[r][k] = MulAdd(VectorAt(queries[r] + at), key, sums[r][k]);
-        }
-      }
-    } while ((at += kLanes) < chunk.columns);
-#pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-      for (int k = 0; k < kKeys; ++k) unfolded[r][j + k] = sums[r][k];
-    }
-  }
-#pragma GCC unroll 1
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 1
-    for (int64_t j = 0; j < keys; j += kLanes) {
-      VectorAt(scores[r] + j) = FoldEach(unfolded[r] + j, [](Floats a, Floats b) { return a + b; });
-    }
-  }
-}
-
-template <class T, int kRows, int kVectors>
-ASCEND_OPS_INLINE void WeighColumns(const Chunk& chunk, Matrix weights, Matrix weighted,
-                                    int64_t at) {
-  Floats sums[kRows][kVectors] = {};
-#pragma GCC unroll 1
-  for (int64_t j = 0; j < chunk.keys; ++j) {
-    const T* values = reinterpret_cast<const T*>(chunk.at[j]) + at;
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats value = Load(values + v * kLanes);
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sums[r][v] = MulAdd(Splat(weights[r][j]), value, sums[r][v]);
-    }
-  }
-#pragma GCC unroll 4
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) VectorAt(weighted[r] + at + v * kLanes) += sums[r][v];
-  }
-}
-
-// weighted[r] += weights[r][j] * value j
-template <class T, int kRows>
-void WeighChunk(const Chunk& source, Matrix weights, Matrix weighted) {
-  constexpr int kStep = kBreadth<kRows> * kLanes;
-  const Chunk chunk = source;
-  const int64_t share = CeilDiv(kChunkKeys * kStep, chunk.columns);
-  int64_t at = 0, fetched = 0;
-  for (; at + kStep <= chunk.columns; at += kStep) {
-    const int64_t begin = std::exchange(fetched, Lesser(fetched + share, kChunkKeys));
-    chunk.PrefetchKeys(begin, fetched);
-    WeighColumns<T, kRows, kBreadth<kRows>>(chunk, weights, weighted, at);
-  }
-  chunk.PrefetchKeys(fetched, kChunkKeys);
-  for (; at < chunk.columns; at += kLanes) WeighColumns<T, kRows, 1>(chunk, weights, weighted, at);
-}
-
-// By the number of rows, less one.
-using ChunkKernel = void (*)(const Chunk&, Matrix, Matrix);
-template <class T>
-constexpr ChunkKernel kScoring[] = {ScoreChunk<T, 1>, ScoreChunk<T, 2>, ScoreChunk<T, 3>,
-                                    ScoreChunk<T, 4>};
-template <class T>
-constexpr ChunkKernel kWeighing[] = {WeighChunk<T, 1>, WeighChunk<T, 2>, WeighChunk<T, 3>,
-                                     WeighChunk<T, 4>};
 
 class Decoder {
  public:
@@ -126,106 +51,114 @@ class Decoder {
         scores_(Matrix::Take(arena, heads * rows, kMaxKeysInSight)),
         weighted_(Matrix::Take(arena, heads * rows, p.value_width)),
         padded_(Matrix::Take(arena, kChunkKeys, Greater(p.width, p.value_width))),
+        zeros_(arena.Take<char>(padded_.pitch * sizeof(float))),
         max_(arena.Take<float>(heads * rows)),
         sum_(arena.Take<float>(heads * rows)),
-        stream_(arena.Take<const char*>(2 * heads * kMaxKeysInSight + kMaxKeysAhead)) {}
+        addresses_(arena.Take<Addresses>(2 * kMaxKeysInSight / kStreams)),
+        lines_(arena.Take<Addresses>(padded_.pitch * sizeof(float) * kRunKeys / kLineBytes)) {}
 
   void Run(const ForwardItem& item) {
     const AttentionProblem& p = problem_;
     rules_.Start(item.sequence, item.key_heads.begin, item.rows);
     const Sight sight = rules_.Look(item.rows, item.keys);
-    const int64_t keys = sight.keys.size(), listed = heads_ * RoundUp(keys, kChunkKeys);
-    if (keys > 0) {
-      List(item, p.key, sight.keys, stream_);
-      List(item, p.value, sight.keys, stream_ + listed);
-      for (int64_t j = 0; j < kMaxKeysAhead; ++j) stream_[2 * listed + j] = stream_[2 * listed - 1];
-    }
+    keys_ = sight.keys.size();
+    rounds_ = CeilDiv(keys_, kChunkKeys);
+    memset(zeros_, 0, padded_.pitch * sizeof(float));
+    List(item, p.key, sight.keys, addresses_);
+    List(item, p.value, sight.keys, addresses_ + rounds_ * kRunKeys);
 
     for (int64_t head = 0; head < heads_; ++head) {
       ReadRows(item.sequence, p.query, item.key_heads.begin + head, item.rows,
                queries_.From(head * rows_), p.width, p.scale);
     }
-    Stream(stream_, keys, p.width, /*scoring=*/true);
-    if (p.softcap > 0) Cap(scores_, heads_ * rows_, keys, p.softcap);
+    Stream(/*values=*/false);
+    if (p.softcap > 0) Cap(scores_, heads_ * rows_, keys_, p.softcap);
 
     for (int64_t head = 0, i = 0; head < heads_; ++head) {
       if (head > 0) rules_.Start(item.sequence, item.key_heads.begin + head, item.rows);
       for (int64_t row = 0; row < rows_; ++row, ++i) {
         rules_.ApplyToRow(scores_[i], row, sight);
-        Softmax(i, keys);
+        Softmax(i);
       }
     }
 
     Clear(weighted_, heads_ * rows_, p.value_width);
-    Stream(stream_ + listed, keys, p.value_width, /*scoring=*/false);
-    for (int64_t head = item.key_heads.begin, i = 0; head < item.key_heads.end;
-         ++head, i += rows_) {
-      item.Deliver(head, item.rows, {max_ + i, sum_ + i, weighted_.From(i)});
+    Stream(/*values=*/true);
+    for (int64_t head = 0, i = 0; head < heads_; ++head, i += rows_) {
+      item.Deliver(item.key_heads.begin + head, item.rows, {max_ + i, sum_ + i, weighted_.From(i)});
     }
   }
 
  private:
-  // Writes the addresses of the keys or values in the order of their use: by chunk, head and key.
+  // Writes the addresses of the first head's keys or values, in the order of the chunks. Zeros fill
+  // up the last quarters.
   void List(const ForwardItem& item, const AttentionTensor& tensor, Range keys,
-            const char** list) const {
-    const int64_t dtype = problem_.dtype, step = tensor.token_stride * ElementBytes(dtype);
-    const int64_t heads = heads_, head_step = tensor.head_stride * ElementBytes(dtype);
-    const auto slot = [=](uint64_t j) {
-      return list + j / kChunkKeys * kChunkKeys * heads + j % kChunkKeys;
+            Addresses* list) const {
+    if (keys.empty()) return;
+    const int64_t step = tensor.token_stride * ElementBytes(problem_.dtype);
+    const int64_t count = rounds_ * kChunkKeys;
+    int64_t next = 0;
+    const auto put = [&](const char* address) ASCEND_OPS_INLINE_LAMBDA {
+      AsNumbers(list)[next] = AsNumber(address);
+      if ((next += kStreams) >= count) next -= count - 1;
     };
     item.sequence.ForEachRun(item.key_heads.begin, keys, [&](Place at, Range run) {
-      const char* first = Address(tensor, dtype, at);
-      for (int64_t j = 0; j < run.size(); ++j) *slot(run.begin - keys.begin + j) = first + j * step;
+      const char* first = Address(tensor, problem_.dtype, at);
+      for (int64_t j = 0; j < run.size(); ++j) put(first + j * step);
     });
-    for (int64_t j = keys.size(); j % kChunkKeys; ++j) *slot(j) = *slot(j - 1);
-    for (int64_t j = 0; j < keys.size() && heads > 1; j += kChunkKeys) {
-      const char** chunk = slot(j);
-      for (int64_t i = kChunkKeys; i < heads * kChunkKeys; ++i) {
-        chunk[i] = chunk[i - kChunkKeys] + head_step;
+    for (int64_t j = keys.size(); j < count; ++j) put(zeros_);
+  }
+
+  // Multiplies the queries by the keys, or the weights by the values.
+  void Stream(bool values) const {
+    const AttentionProblem& p = problem_;
+    const int64_t columns = values ? p.value_width : p.width, size = ElementBytes(p.dtype);
+    const int64_t head_step = (values ? p.value : p.key).head_stride * size;
+    // The products load whole vectors, so other widths go by way of a padded copy.
+    const bool ragged = columns % kLanes != 0;
+    const int64_t dtype = ragged ? kFloat32 : p.dtype, padded = RoundUp(columns, kLanes);
+    const auto product = values ? Weighing : Scoring;
+    const ChunkProduct whole = product(dtype, kMaxChunkRows);
+    const ChunkProduct last = product(dtype, (rows_ - 1) % kMaxChunkRows + 1);
+    const int64_t first = values ? rounds_ : 0;
+    const int64_t rounds_ahead = CeilDiv(kBytesAhead, heads_ * kChunkKeys * columns * size);
+
+    for (int64_t round = 0; round < rounds_; ++round) {
+      const int64_t later = Lesser(first + round + rounds_ahead, 2 * rounds_ - 1);
+      Lookahead ahead{addresses_ + later * kRunKeys, heads_, head_step};
+      for (int64_t head = 0; head < heads_; ++head) {
+        ahead.ListLines(padded * ElementBytes(dtype), lines_);
+        Addresses at[kRunKeys];
+        for (int i = 0; i < kRunKeys; ++i) {
+          const Addresses listed = addresses_[(first + round) * kRunKeys + i];
+          at[i] = listed + ((Addresses)(listed != AsNumber(zeros_)) & (head * head_step));
+        }
+        if (ragged) Pad(AsNumbers(at), columns);
+        const Chunk chunk{AsNumbers(at), padded, rounds_ * kRunKeys, AsNumbers(lines_)};
+        for (int64_t row = 0; row < rows_; row += kMaxChunkRows) {
+          const int64_t i = head * rows_ + row;
+          const Matrix scores = scores_.From(i, round * kRunKeys);
+          const ChunkProduct multiply = row + kMaxChunkRows < rows_ ? whole : last;
+          values ? multiply(chunk, scores, weighted_.From(i))
+                 : multiply(chunk, queries_.From(i), scores);
+        }
       }
     }
   }
 
-  void Stream(const char* const* list, int64_t keys, int64_t columns, bool scoring) const {
-    const int64_t dtype = problem_.dtype, bytes = columns * ElementBytes(dtype);
-    const int64_t ahead =
-        Lesser(kMaxKeysAhead, CeilDiv(kBytesAhead, bytes) + (scoring ? 0 : kChunkKeys));
-    // The kernels load whole vectors, so other widths go by way of a padded copy.
-    const bool ragged = columns % kLanes != 0;
-    const char* copies[kChunkKeys];
-    for (int64_t j = 0; j < kChunkKeys; ++j) copies[j] = reinterpret_cast<char*>(padded_[j]);
-    const ChunkKernel* kernels = WithFloatType(ragged ? kFloat32 : dtype, [&](auto type) {
-      return scoring ? kScoring<decltype(type)> : kWeighing<decltype(type)>;
-    });
-
-    for (int64_t key = 0; key < keys; key += kChunkKeys) {
-      for (int64_t head = 0; head < heads_; ++head, list += kChunkKeys) {
-        Chunk chunk{ragged ? copies : list, Lesser(kChunkKeys, keys - key),
-                    RoundUp(columns, kLanes), list + ahead, bytes};
-        for (int64_t j = 0; ragged && j < kChunkKeys; ++j) {
-          Widen(dtype, list[j], 0, padded_.From(j), 1, columns);
-        }
-        for (int64_t row = 0; row < rows_; row += kRowsAtOnce, chunk.bytes_ahead = 0) {
-          const int64_t i = head * rows_ + row;
-          const ChunkKernel kernel = kernels[Lesser<int64_t>(kRowsAtOnce, rows_ - row) - 1];
-          if (scoring) {
-            kernel(chunk, queries_.From(i), scores_.From(i, key));
-          } else {
-            kernel(chunk, scores_.From(i, key), weighted_.From(i));
-          }
-        }
-      }
+  // Widens a chunk, and points `at` to the copy.
+  void Pad(uintptr_t* at, int64_t columns) const {
+    for (int j = 0; j < kChunkKeys; ++j) {
+      Widen(problem_.dtype, reinterpret_cast<const void*>(at[j]), 0, padded_.From(j), 1, columns);
+      at[j] = AsNumber(padded_[j]);
     }
   }
 
   // Turns a row's scores into weights.
-  void Softmax(int64_t row, int64_t keys) const {
+  void Softmax(int64_t row) const {
+    for (int64_t j = keys_; j < rounds_ * kChunkKeys; ++j) scores_[row][j] = -kInfinity;
     const Matrix vectors{scores_[row], kLanes};
-    const int64_t count = CeilDiv(keys, kLanes);
-    if (const int lanes = keys % kLanes) {
-      Floats& last = VectorAt(vectors[count - 1]);
-      last = FirstLanes(last, lanes, Splat(-kInfinity));
-    }
+    const int64_t count = rounds_ * kChunkKeys / kLanes;
     max_[row] = FoldLanes(Highest(vectors, count, Splat(kLowestMax)),
                           [](Floats a, Floats b) { return QuickMax(a, b); });
     sum_[row] = SumLanes(Exponentiate(vectors, count, Splat(max_[row])));
@@ -234,14 +167,18 @@ class Decoder {
   const AttentionProblem& problem_;
   int64_t heads_;
   int64_t rows_;  // Of each head.
+  int64_t keys_ = 0;
+  int64_t rounds_ = 0;
   ScoreRules rules_;
   Matrix queries_;  // Times the scale.
   Matrix scores_;
   Matrix weighted_;
   Matrix padded_;
+  char* zeros_;
   float* max_;
   float* sum_;
-  const char** stream_;  // The keys' addresses and then the values', so prefetching runs on.
+  Addresses* addresses_;  // The keys' and then the values', so that prefetching runs on.
+  Addresses* lines_;
 };
 
 }  // namespace

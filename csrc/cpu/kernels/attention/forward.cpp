@@ -11,9 +11,9 @@ namespace ascend_ops::ASCEND_OPS_ISA {
 namespace {
 
 constexpr int64_t kMaxDecodedRows = 12;
-constexpr int64_t kMaxDecodedHeads = 8;  // In one item.
-constexpr int64_t kMaxSplitRows = 128;   // More rows give the threads enough to share.
-constexpr int64_t kItemsPerThread = 4;   // So that the last item leaves little idle time.
+constexpr int64_t kMaxDecodedHeads = 64;  // In one item.
+constexpr int64_t kMaxSplitRows = 128;    // More rows give the threads enough to share.
+constexpr int64_t kItemsPerThread = 4;    // So that the last item leaves little idle time.
 
 // How the keys of one sequence are cut.
 struct Splits {
@@ -49,20 +49,19 @@ struct Bundling {
       products += 1.0 * p.key_heads * (splits.rows + 4) * (splits.keys.size() + 16) *
                   (p.width + p.value_width);
     }
-    const int64_t items = threads > 1 ? threads * kItemsPerThread : 1;
 
     // A block's queries and sums stay in the L2 cache.
     const int64_t cached = Lesser<int64_t>(512, (1 << 16) / (p.width + p.value_width));
-    const int64_t shared = prefilled * p.key_heads / items;
+    const int64_t shared = prefilled * p.key_heads / (threads > 1 ? threads * kItemsPerThread : 1);
     if (block_rows) {
       block_rows =
           RoundUp(Greater<int64_t>(Lesser(block_rows, Lesser(cached, shared)), 1), kProductColumns);
     }
 
-    // Heads that are neighbours in memory are read together.
-    const bool interleaved = p.block_table || p.key.head_stride < p.key.token_stride;
+    // Heads that share a token's memory are read together. Each alone would be half as fast.
+    const bool interleaved = p.key.head_stride < p.key.token_stride;
     if (interleaved && (p.mask.data == nullptr || p.mask.head_stride == 0)) {
-      const int64_t most = Lesser(kMaxDecodedHeads, decoded * p.key_heads / items);
+      const int64_t most = Lesser(kMaxDecodedHeads, decoded * p.key_heads / threads);
       decoded_heads = CeilDiv(p.key_heads, CeilDiv(p.key_heads, Greater<int64_t>(most, 1)));
     }
   }

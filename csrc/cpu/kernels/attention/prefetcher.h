@@ -6,6 +6,11 @@
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
+// The address may lie outside any buffer.
+ASCEND_OPS_INLINE void PrefetchToL2(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
+}
+
 class Prefetcher {
  public:
   // Queues rows of `bytes` that lie `stride` bytes apart. It is a hint, which a full queue drops.
@@ -19,9 +24,8 @@ class Prefetcher {
     for (int64_t asked = 0; asked < 8 * kLineBytes && head_ != tail_;) {
       Rows& next = queue_[head_ % kCapacity];
       const uintptr_t end = next.at + next.bytes;
-      for (uintptr_t line = next.at & -kLineBytes; line < end; line += kLineBytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line), /*write=*/0, /*into L2*/ 2);
-      }
+      for (uintptr_t line = next.at & -kLineBytes; line < end; line += kLineBytes)
+        PrefetchToL2(line);
       asked += next.bytes;
       next.at += next.stride;
       head_ += --next.count == 0;

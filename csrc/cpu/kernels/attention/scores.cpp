@@ -130,7 +130,7 @@ void ScoreRules::Start(const Sequence& sequence, int64_t key_head, Range block) 
   sequence_ = &sequence;
   first_row_ = block.begin;
   sequence.ForEachQuery(key_head, block, [&](int64_t i, Place query) {
-    positions_[i] = query.token - sequence.tokens.begin + sequence.shift;
+    positions_[i] = sequence.Position(query.token - sequence.tokens.begin);
     slopes_[i] = p.alibi_slopes ? p.alibi_slopes[sequence.index * p.alibi_pitch + query.head] : 0;
     if (p.mask.data == nullptr) return;
     masks_[i] =
@@ -139,7 +139,7 @@ void ScoreRules::Start(const Sequence& sequence, int64_t key_head, Range block) 
 }
 
 Sight ScoreRules::Look(Range rows, Range keys) const {
-  keys = keys.Within(sequence_->SeenByAny(rows));
+  keys = keys.Within(Band(rows.begin, rows.end - 1));
   if (keys.empty() || problem_.mask.data == nullptr) return {keys, false};
   const char* const* masks = masks_ + (rows.begin - first_row_);
   if (problem_.mask_dtype == kBool) return LookAtMask<uint8_t>(masks, rows.size(), keys, 0, 1);
@@ -153,7 +153,7 @@ Sight ScoreRules::Look(Range rows, Range keys) const {
 void ScoreRules::ApplyToPanel(Matrix scores, Range rows, const Sight& sight) const {
   const Range keys = sight.keys;
   const bool everywhere = sight.masked || problem_.alibi_slopes;
-  const Range plain = everywhere ? Range{} : keys.Within(sequence_->SeenByAll(rows));
+  const Range plain = everywhere ? Range{} : keys.Within(Band(rows.end - 1, rows.begin));
   if (plain.size() == keys.size()) return;
   for (int64_t column = 0; column < rows.size(); column += kLanes) {
     const int64_t first = rows.begin - first_row_ + column;
@@ -182,7 +182,7 @@ void ScoreRules::ApplyToPanel(Matrix scores, Range rows, const Sight& sight) con
 
 void ScoreRules::ApplyToRow(float* scores, int64_t row, const Sight& sight) const {
   const Range keys = sight.keys;
-  const bool all_seen = keys.Within(sequence_->SeenByAll({row, row + 1})).size() == keys.size();
+  const bool all_seen = keys.Within(Band(row, row)).size() == keys.size();
   if (all_seen && !sight.masked && !problem_.alibi_slopes) return;
   const int64_t i = row - first_row_;
   if (sight.masked) ReadBias(problem_.mask_dtype, masks_[i], keys, bias_);

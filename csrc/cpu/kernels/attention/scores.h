@@ -39,6 +39,11 @@ class ScoreRules {
   void ApplyToRow(float* scores, int64_t row, const Sight& sight) const;
 
  private:
+  // With the first and last of some rows, the keys that any of them sees. Reversed, that all see.
+  Range Band(int64_t left_row, int64_t right_row) const {
+    return sequence_->Band(positions_[left_row - first_row_], positions_[right_row - first_row_]);
+  }
+
   const AttentionProblem& problem_;
   const Sequence* sequence_;
   int64_t first_row_;

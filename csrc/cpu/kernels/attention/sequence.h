@@ -74,12 +74,18 @@ struct Sequence {
     }
   }
 
-  // The key on a row's diagonal 0.
-  int64_t Position(int64_t row) const { return row / group + shift; }
+  // The key on a query's diagonal 0.
+  int64_t Position(int64_t query) const { return query + shift; }
 
-  // The keys that the diagonals leave to any of these rows, and to all of them.
-  Range SeenByAny(Range some) const { return Band(some.begin, some.end - 1); }
-  Range SeenByAll(Range some) const { return Band(some.end - 1, some.begin); }
+  // From the first key that the diagonals leave to position `left`, to the last for `right`.
+  Range Band(int64_t left, int64_t right) const {
+    return Range{0, slots.size()}.Within(
+        {left + problem.min_diagonal, right + problem.max_diagonal + 1});
+  }
+
+  Range SeenByAny(Range some) const {
+    return Band(Position(some.begin / group), Position((some.end - 1) / group));
+  }
 
   // In a tensor that has rows of slots, as the gradients do even when the keys are in pages.
   Place Slot(int64_t key_head, int64_t key) const {
@@ -105,12 +111,6 @@ struct Sequence {
   Range tokens;
   Range slots;
   int64_t shift;
-
- private:
-  Range Band(int64_t left_row, int64_t right_row) const {
-    return Range{0, slots.size()}.Within({Position(left_row) + problem.min_diagonal,
-                                          Position(right_row) + problem.max_diagonal + 1});
-  }
 };
 
 // Numbers the items of work of all the sequences in one run.
