@@ -1,4 +1,4 @@
-"""flash_attention against torch's fused scaled_dot_product_attention.
+"""Attention against torch's fused scaled_dot_product_attention, and on a card against torch_npu's.
 
 `python -m benchmarks.attention` prints the peak memory of a long training step instead.
 """
@@ -6,94 +6,257 @@
 from __future__ import annotations
 
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16, float32
 from torch.nn.functional import scaled_dot_product_attention
 
-from torch_ascend_ops import flash_attention
+from torch_ascend_ops import backend_for, flash_attention, use_backend
+from torch_ascend_ops.flash_attn import flash_attn_with_kvcache
 
 from .harness import Case, Contest, describe, random_tensor
 
-Shape = tuple[int, int, int, int]
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _SDPA = "sdpa"
+_READ = "reading the cache"
+_UNPAGED = "ours without pages"
 
 
-def _inputs(shape: Shape, device: torch.device) -> list[Tensor]:
-    return [random_tensor(shape, torch.float32, device) for _ in range(3)]
+class Size(NamedTuple):
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    width: int
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}/{self.key_heads}" if self.key_heads < self.heads else self.heads
+        return f"{self.batch}x{heads}x{describe((self.keys, self.width), self.dtype)}"
+
+    def inputs(self, device: torch.device) -> list[Tensor]:
+        """Query, key and value, as [batch, heads, tokens, width]."""
+        axes = (self.heads, self.queries), *[(self.key_heads, self.keys)] * 2
+        return [random_tensor((self.batch, *a, self.width), self.dtype, device) for a in axes]
+
+    def flops(self, products: int, keys_seen: float) -> int:
+        """`keys_seen` is the mean over the queries."""
+        return round(2 * products * self.batch * self.heads * self.queries * keys_seen * self.width)
 
 
-def _contest(run: Callable[[Callable[..., Tensor]], object]) -> Contest:
+def _square(batch: int, heads: int, tokens: int, width: int, dtype: torch.dtype = float32) -> Size:
+    return Size(batch, heads, heads, tokens, tokens, width, dtype)
+
+
+def _check(ours: Any, theirs: Any) -> None:
+    """Each element is a sum, so its error goes with the largest of them and not with itself."""
+    pairs = [(ours, theirs)] if isinstance(ours, Tensor) else zip(ours, theirs, strict=True)
+    for actual, expected in pairs:
+        precision = max(2e-5, 3 * torch.finfo(expected.dtype).eps)
+        atol = precision * expected.abs().max().item()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=atol)
+
+
+def _dense(
+    size: Size, causal: bool, device: torch.device
+) -> tuple[Attention, dict[str, Attention]]:
+    """Ours, and the peers."""
+    peers: dict[str, Attention] = {_SDPA: partial(scaled_dot_product_attention, is_causal=causal)}
+    if device.type == "npu":
+        options = {"head_num": size.heads, "input_layout": "BNSD", "scale": size.width**-0.5}
+        if causal:  # This mode takes the same mask at any length. True hides a key.
+            hidden = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+            options |= {"atten_mask": hidden.to(device), "sparse_mode": 2}
+        fusion = torch.ops.npu.npu_fusion_attention
+        peers["npu_fusion_attention"] = lambda *inputs: fusion(*inputs, **options)[0]
+    return partial(flash_attention, is_causal=causal), peers
+
+
+def _dense_contest(
+    size: Size,
+    causal: bool,
+    device: torch.device,
+    products: int,
+    call_of: Callable[[Attention], Callable[[], Any]],
+) -> Contest:
+    ours, peers = _dense(size, causal, device)
     return Contest(
-        partial(run, flash_attention), {_SDPA: partial(run, scaled_dot_product_attention)}
+        call_of(ours),
+        {name: call_of(peer) for name, peer in peers.items()},
+        check=_check,
+        flops=size.flops(products, (size.keys + 1) / 2 if causal else size.keys),
     )
 
 
-def _forward(shape: Shape, is_causal: bool, device: torch.device) -> Contest:
-    inputs = _inputs(shape, device)
-    return _contest(lambda attention: attention(*inputs, is_causal=is_causal))
+def _forward(size: Size, device: torch.device, causal: bool = False) -> Contest:
+    inputs = size.inputs(device)
+    return _dense_contest(size, causal, device, 2, lambda attention: partial(attention, *inputs))
 
 
-def _training(shape: Shape, is_causal: bool, device: torch.device) -> Contest:
-    inputs = [tensor.requires_grad_() for tensor in _inputs(shape, device)]
-    grad = torch.randn_like(inputs[0])
-    return _contest(
-        lambda attention: torch.autograd.grad(attention(*inputs, is_causal=is_causal), inputs, grad)
+def _leaves_and_grad(size: Size, device: torch.device) -> tuple[list[Tensor], Tensor]:
+    inputs = [tensor.requires_grad_() for tensor in size.inputs(device)]
+    return inputs, random_tensor(inputs[0].shape, size.dtype, device)
+
+
+def _training(size: Size, device: torch.device, causal: bool = False) -> Contest:
+    inputs, grad = _leaves_and_grad(size, device)
+
+    def step(attention: Attention) -> Callable[[], Any]:
+        return lambda: torch.autograd.grad(attention(*inputs), inputs, grad)
+
+    return _dense_contest(size, causal, device, 7, step)
+
+
+def _backward(size: Size, device: torch.device, causal: bool = False) -> Contest:
+    inputs, grad = _leaves_and_grad(size, device)
+
+    def differentiate(attention: Attention) -> Callable[[], Any]:
+        # A backward runs where its forward did, and a modelled call is checked against cpu.
+        outs = {backend_for(grad): attention(*inputs)}
+        if grad.is_cpu:
+            with use_backend("sim"):
+                outs["sim"] = attention(*inputs)
+        return lambda: torch.autograd.grad(outs[backend_for(grad)], inputs, grad, retain_graph=True)
+
+    return _dense_contest(size, causal, device, 5, differentiate)
+
+
+def _padded(size: Size, device: torch.device) -> Contest:
+    inputs, lengths = size.inputs(device), torch.randint(size.keys // 2, size.keys, (size.batch,))
+    mask = (torch.arange(size.keys) < lengths[:, None, None, None]).to(device)
+    return Contest(
+        partial(flash_attention, *inputs, mask),
+        {_SDPA: partial(scaled_dot_product_attention, *inputs, mask)},
+        check=_check,
+        flops=size.flops(2, lengths.float().mean().item()),
     )
 
 
-def _padded(shape: Shape, device: torch.device) -> Contest:
-    inputs, tokens = _inputs(shape, device), shape[2]
-    mask = torch.arange(tokens) < torch.randint(tokens // 2, tokens, (shape[0], 1, 1, 1))
-    return _contest(partial(lambda mask, attention: attention(*inputs, mask), mask.to(device)))
-
-
-def _decoding(shape: Shape, device: torch.device) -> Contest:
-    query, key, value = _inputs(shape, device)
-    last = query[:, :, -1:].contiguous()
-    return _contest(lambda attention: attention(last, key, value))
-
-
-def _window(shape: Shape, window: int, device: torch.device) -> Contest:
-    inputs = _inputs(shape, device)
-    mask = torch.ones(shape[2], shape[2], dtype=torch.bool, device=device).tril().triu(1 - window)
+def _window(size: Size, device: torch.device, window: int) -> Contest:
+    inputs = size.inputs(device)
+    mask = torch.ones(size.keys, size.keys, dtype=torch.bool).tril().triu(1 - window)
     return Contest(
         partial(flash_attention, *inputs, is_causal=True, window=window),
-        {_SDPA: partial(scaled_dot_product_attention, *inputs, mask)},
+        {_SDPA: partial(scaled_dot_product_attention, *inputs, mask.to(device))},
+        check=_check,
+        flops=size.flops(2, mask.count_nonzero().item() / size.queries),
     )
 
 
-def _case(
-    name: str, prepare: Callable[..., Contest], shape: Shape, *args: int, target: float = 0
-) -> Case:
-    name = f"attention {name} {describe(shape, torch.float32)}"
-    return Case(name, partial(prepare, shape, *args), {_SDPA: target} if target else {})
+def _in_pages(key: Tensor, value: Tensor, page: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys and values as [pages, page, heads, width] in a random order, and their block table."""
+    batch, heads, keys, width = key.shape
+    order = torch.randperm(batch * keys // page).to(key.device)
+    key, value = (t.transpose(1, 2).reshape(-1, page, heads, width)[order] for t in (key, value))
+    return key, value, order.argsort().view(batch, -1).int()
 
+
+def _npu_decoding(size: Size, *inputs: Tensor, **pages: Any) -> Callable[[], Tensor]:
+    options = {"num_heads": size.heads, "num_key_value_heads": size.key_heads}
+    options |= {"input_layout": "BNSD", "scale": size.width**-0.5, **pages}
+    return lambda: torch.ops.npu.npu_fused_infer_attention_score(*inputs, **options)[0]
+
+
+def _decoding(size: Size, device: torch.device, page: int = 0) -> Contest:
+    inputs = query, key, value = size.inputs(device)
+    ours = partial(flash_attention, *inputs, enable_gqa=True)
+    peers: dict[str, Callable[[], Any]] = {}
+    if page:
+        peers[_UNPAGED] = ours
+        key, value, table = _in_pages(key, value, page)
+        lengths = torch.full((size.batch,), size.keys, dtype=torch.int32, device=device)
+        paged = partial(
+            flash_attn_with_kvcache,
+            *(query.transpose(1, 2), key, value),
+            cache_seqlens=lengths,
+            block_table=table,
+        )
+        ours = partial(lambda paged: paged().transpose(1, 2), paged)
+        vendor = _npu_decoding(
+            size,
+            *(query, key.flatten(2), value.flatten(2)),
+            block_table=table,
+            block_size=page,
+            actual_seq_lengths_kv=[size.keys] * size.batch,
+        )
+    else:
+        peers[_SDPA] = partial(scaled_dot_product_attention, *inputs, enable_gqa=True)
+        vendor = _npu_decoding(size, *inputs)
+    if device.type == "npu":
+        peers["npu_fused_infer_attention_score"] = vendor
+    # Summing as float32 is torch's quickest way through memory, whatever the cache's type.
+    peers[_READ] = lambda: [tensor.view(float32).sum() for tensor in (key, value)]
+    return Contest(
+        ours,
+        peers,
+        min_bytes=key.nbytes + value.nbytes,
+        check=_check,
+        unchecked=[_READ],
+        flops=size.flops(2, size.keys),
+    )
+
+
+def _cpu(
+    name: str,
+    prepare: Callable[..., Contest],
+    size: Size,
+    targets: Mapping[str, float] | None = None,
+    **options: Any,
+) -> Case:
+    name = f"attention {name} {size}"
+    return Case(name, partial(prepare, size, **options), targets or {}, devices=("cpu",))
+
+
+def _ascend(name: str, prepare: Callable[..., Contest], size: Size, **options: Any) -> Case:
+    devices = ("sim", "npu") if size.queries <= 2048 else ("npu",)  # The model would take hours.
+    return Case(f"attention {name} {size}", partial(prepare, size, **options), devices=devices)
+
+
+_PROMPT = _square(1, 8, 2048, 64)
+_CACHES = {Size(8, 32, 8, 1, 4096, 128, float32): 0.8, Size(8, 32, 8, 1, 4096, 128, bfloat16): 0.65}
 
 CASES = [
-    _case("forward", _forward, (1, 8, 2048, 64), False, target=1.0),
-    _case("forward causal", _forward, (1, 8, 2048, 64), True, target=1.0),
-    _case("with backward", _training, (1, 8, 2048, 64), False, target=0.8),
-    _case("with backward causal", _training, (1, 8, 2048, 64), True, target=0.8),
-    _case("window of 256", _window, (1, 8, 8192, 64), 256, target=5.0),
-    _case("padded batch", _padded, (8, 12, 512, 64)),
-    _case("decoding", _decoding, (1, 8, 128, 64)),
-    _case("decoding", _decoding, (1, 8, 2048, 64)),
+    _cpu("forward", _forward, _PROMPT, {_SDPA: 1.4}),
+    _cpu("forward causal", _forward, _PROMPT, {_SDPA: 1.6}, causal=True),
+    _cpu("forward", _forward, _square(1, 8, 2048, 128, bfloat16), {_SDPA: 1.2}),
+    _cpu("with backward", _training, _PROMPT),
+    _cpu("with backward causal", _training, _PROMPT, {_SDPA: 1.3}, causal=True),
+    _cpu("with backward causal", _training, _square(1, 1, 4096, 64), causal=True),
+    _cpu("padded batch", _padded, _square(8, 12, 512, 64), {_SDPA: 1.4}),
+    _cpu("window of 256", _window, _square(1, 8, 8192, 64), {_SDPA: 20}, window=256),
+    _cpu("decoding", _decoding, Size(1, 9, 3, 1, 128, 64, float32), {_SDPA: 0.8}),
+    _cpu("decoding", _decoding, Size(1, 9, 3, 1, 2048, 64, float32)),
+    *(_cpu("decoding", _decoding, size, {_READ: share}) for size, share in _CACHES.items()),
+    *(_cpu("decoding in pages of 16", _decoding, s, {_UNPAGED: 0.9}, page=16) for s in _CACHES),
+    *(
+        _ascend(name + " causal" * causal, prepare, _square(*shape, bfloat16), causal=causal)
+        for shape in ((1, 6, 2048, 128), (1, 6, 2048, 64), (1, 12, 32768, 128))
+        for name, prepare in (("forward", _forward), ("backward", _backward))
+        for causal in (False, True)
+    ),
+    *(
+        _ascend(name, _decoding, Size(batch, 32, 8, 1, keys, 128, bfloat16), page=page)
+        for batch, keys in ((16, 2048), (1, 32768))
+        for name, page in (("decoding", 0), ("decoding in pages of 128", 128))
+    ),
 ]
 
 
-def _print_peak_memory(shape: Shape) -> None:
+def _print_peak_memory(size: Size) -> None:
     """The peak only ever rises, so this needs a process of its own. Linux counts it in KiB."""
-    _training((1, 8, 64, 64), True, torch.device("cpu")).ours()  # Loads the libraries.
-    step = _training(shape, True, torch.device("cpu")).ours
+    cpu = torch.device("cpu")
+    _training(_square(1, 8, 64, 64), cpu, causal=True).ours()  # Loads the libraries.
+    step = _training(size, cpu, causal=True).ours
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     step()
     extra = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
-    print(f"causal {describe(shape, torch.float32)}: {extra / 1e6:.0f} MB beyond the inputs")
+    print(f"causal {size}: {extra / 1e6:.0f} MB beyond the inputs")
 
 
 if __name__ == "__main__":
-    _print_peak_memory((1, 8, 16384, 64))
+    _print_peak_memory(_square(1, 8, 16384, 64))
