@@ -25,7 +25,17 @@ from torch_ascend_ops._runtime import npu
 from . import conditions, harness, report
 
 # The modules of this package that have a list CASES.
-OPS = ("softmax", "argmax", "reduce", "pows", "sparse", "attention")
+OPS = (
+    "calls",
+    "softmax",
+    "argmax",
+    "reduce",
+    "pows",
+    "sparse",
+    "attention",
+    "documents",
+    "generate",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

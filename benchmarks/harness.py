@@ -177,7 +177,7 @@ def model(case: Case) -> Modelled:
         cores=max(launch.cores for launch in launches),
         traffic_over_minimum=traffic / contest.min_bytes if contest.min_bytes else None,
         cycles=cycles,
-        cycles_over_roofline=cycles / sum(launch.roofline_cycles for launch in launches),
+        cycles_over_roofline=cycles / sum(launch.roofline_cycles or 0 for launch in launches),
         microseconds=microseconds,
         terabytes_per_second=contest.min_bytes and contest.min_bytes / microseconds / 1e6,
         cube_share=contest.flops and contest.flops / (cycles * _CUBE_FLOPS_PER_CYCLE),

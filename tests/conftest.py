@@ -91,6 +91,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") not in (None, "cpu"):
+        items[:] = [item for item in items if "target" in item.fixturenames]
     if config.getoption("--build"):
         items[:] = [
             item
@@ -136,9 +138,13 @@ def seed():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def compiler_that_works():
-    """Under torch_npu, Inductor needs triton-ascend even for CPU tensors. AOTAutograd does not."""
+def within_what_torch_npu_supports():
     with pytest.MonkeyPatch.context() as patch:
+        # Under torch_npu, Inductor needs triton-ascend even for CPU tensors. AOTAutograd does not.
         if importlib.util.find_spec("torch_npu") and not importlib.util.find_spec("triton"):
             patch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+        if npu_module.cards():  # opcheck's test of the autograd registration refuses NPU tensors.
+            checks = "test_schema", "test_faketensor", "test_aot_dispatch_dynamic"
+            opcheck = functools.partial(torch.library.opcheck, test_utils=checks)
+            patch.setattr(torch.library, "opcheck", opcheck)
         yield

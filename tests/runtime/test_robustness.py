@@ -177,6 +177,7 @@ for results, long_axes, out in ThreadPoolExecutor(1).map(run, ["cpu", "sim"]):
 """)
 
 
+@pytest.mark.backends("reference", "cpu", "sim")  # torch_npu makes no such tensors.
 def test_a_zero_tensor_has_no_storage_and_counts_as_zeros(device):
     problem = Problem(4, device)
     x = problem.x.requires_grad_()

@@ -60,7 +60,6 @@ aclError aclrtSetStreamFailureMode() { return ACL_SUCCESS; }
 aclError aclrtSetStreamAttribute() { return ACL_SUCCESS; }
 aclError aclrtUseStreamResInCurrentThread() { return ACL_SUCCESS; }
 aclError aclrtUnuseStreamResInCurrentThread() { return ACL_SUCCESS; }
-aclError HcclSetConfig() { return ACL_SUCCESS; }
 aclError aclrtSetOpExecuteTimeOut() { return ACL_SUCCESS; }
 aclError aclrtSetOpWaitTimeout() { return ACL_SUCCESS; }
 aclError aclrtCtxSetSysParamOpt() { return ACL_SUCCESS; }

@@ -1,6 +1,7 @@
 """Takes bisheng's arguments, and compiles for the host model with the host's compiler.
 
-The files are the ones that a card would get, <<<>>> included, under the model's strict rules.
+The files are the ones that a card would get, <<<>>> included. The package's own, which alone
+are compiled with -c, come under the model's strict rules.
 """
 
 import os
@@ -15,13 +16,14 @@ ROOT = Path(__file__).resolve().parents[2]
 LIBRARIES = ROOT / "build/virtual_card/package/torch_ascend_ops/_lib"
 ARCH = "--npu-arch=dav-2201"
 COMPILER = [*shlex.split(os.environ.get("CXX") or "c++"), "-ffp-contract=off"]
+MODEL = f"-I{ROOT / 'csrc/sim/include'}", "-DASCEND_SIM_TRANSLATED", "-D__NPU_ARCH__=2201"
+RUNTIME = f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}", "-lascend_ops_model", "-Wl,--no-undefined"
+translate = runpy.run_path(str(ROOT / "python/ops/_jit/translate.py"))["translate"]
 
 
-def run(*command):
-    result = subprocess.run([*COMPILER, *command], stdout=subprocess.PIPE, text=True, check=False)
-    if result.returncode:
-        sys.exit(result.returncode)
-    return result.stdout
+def run(*arguments):
+    if status := subprocess.call([*COMPILER, *arguments]):
+        sys.exit(status)
 
 
 def main(arguments, scratch):
@@ -41,27 +43,14 @@ def main(arguments, scratch):
         sys.exit(f"bisheng: Ascend C needs {ARCH}")
     # The time goes into the model's library, so optimising the kernels would only slow the build.
     flags = [flag for flag in flags if flag not in (ARCH, "-O2")]
-    translate = runpy.run_path(str(ROOT / "python/ops/_jit/translate.py"))["translate"]
-    inputs = []
+    inputs, links = [], "-c" not in flags
     for number, (source, is_kernel) in enumerate(sources):
         if is_kernel:
-            model = (
-                f"-I{ROOT / 'csrc/sim/include'}",
-                "-DASCEND_SIM_TRANSLATED",
-                "-D__NPU_ARCH__=2201",
-                "-DASCEND_OPS_STRICT=1",
-            )
-            text = run("-E", *flags, *model, "-x", "c++", source)
-            source = Path(scratch, f"{number}.ii")
-            source.write_text(translate(text))
-        inputs.append(source)
-    runtime = (
-        f"-L{LIBRARIES}",
-        f"-Wl,-rpath,{LIBRARIES}",
-        "-lascend_ops_model",
-        "-Wl,--no-undefined",
-    )
-    print(run(*inputs, *flags, *(() if "-c" in flags else runtime), "-o", output), end="")
+            text, strict = Path(scratch, f"{number}.ii"), [] if links else ["-DASCEND_OPS_STRICT=1"]
+            run("-E", *flags, *MODEL, *strict, "-x", "c++", source, "-o", text)
+            text.write_text(translate(text.read_text("latin-1")), "latin-1")  # Any bytes survive.
+        inputs.append(text if is_kernel else source)
+    run(*inputs, *flags, *(RUNTIME if links else ()), "-o", output)
 
 
 if __name__ == "__main__":

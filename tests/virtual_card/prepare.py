@@ -6,6 +6,7 @@ package/      python/ops, with the libraries that setup.py builds for that toolk
 """
 
 import fcntl
+import json
 import os
 import platform
 import re
@@ -25,48 +26,46 @@ CANN, PACKAGE = HOME / "cann", HOME / "package/torch_ascend_ops"
 CANN_VERSION = "9.1.0"
 # For these torch versions, the torch_npu of the same name is too old for CANN 8.5.
 POST_RELEASES = {"2.7.1": "2.7.1.post2", "2.8.0": "2.8.0.post2"}
-# libtorch_npu.so opens these too. The first two look their functions up in libascendcl.so.
-OTHER_LIBRARIES = ("acl_op_compiler", "hccl", "ge_runner", "graph", "acl_tdt_channel")
+VARIABLES = {
+    "ASCEND_HOME_PATH": str(CANN),
+    "ASCEND_OPP_PATH": str(CANN / "opp"),
+    "VIRTUAL_CARD": "1",
+}
+# libtorch_npu.so opens these too. They are empty, and lead on to libascendcl.so.
+OTHER_LIBRARIES = (
+    "acl_op_compiler",
+    "hccl",
+    "hcomm",
+    "ge_runner",
+    "graph",
+    "acl_tdt_channel",
+    "mspti",
+)
+
+MODEL_HEADERS = build.CSRC / "sim/include"
+COMPILER_SOURCES = HERE / "bisheng.py", MODEL_HEADERS, build.ROOT / "python/ops/_jit/translate.py"
+PACKAGE_SOURCES = build.CSRC, build.KERNELS, build.ROOT / "setup.py", HOME / "toolkit.stamp"
+RUNTIME_SOURCES = *HERE.glob("*.cpp"), HERE / "prepare.py", MODEL_HEADERS / "acl"
 
 
 def prepare():
     """The environment of a Python that runs on the virtual card."""
+    environment = os.environ | VARIABLES
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         wheel = _install_torch_npu()
-        environment = os.environ | {
-            "ASCEND_HOME_PATH": str(CANN),
-            "ASCEND_OPP_PATH": str(CANN / "opp"),
-            "VIRTUAL_CARD": "1",
-        }
-        _update(
-            "toolkit", [HERE / "bisheng.py", build.CSRC / "sim/include", _TRANSLATOR], _make_toolkit
-        )
-        sources = [build.CSRC, build.KERNELS, HOME / "toolkit.stamp"]
-        _update("package", sources, lambda: _build_package(environment))
-        _update(
-            "runtime",
-            [
-                HERE / "ascendcl.cpp",
-                Path(__file__),
-                build.CSRC / "sim/include/acl",
-                *HOME.glob("torch_npu-*/*.dist-info"),
-            ],
-            _build_runtime,
-        )
+        _update("toolkit", COMPILER_SOURCES, _make_toolkit)
+        _update("package", PACKAGE_SOURCES, lambda: _build_package(environment))
+        _update("runtime", [*RUNTIME_SOURCES, *HOME.glob("torch_npu-*/*-info")], _build_runtime)
         _link_sources()
-    for variable, folders in {
+    first = {
         "PYTHONPATH": (HERE / "site", PACKAGE.parent, wheel),
-        "LD_LIBRARY_PATH": (CANN / "lib64",),
-    }.items():
-        environment[variable] = os.pathsep.join(
-            [*map(str, folders), *filter(None, [os.getenv(variable)])]
-        )
+        "LD_LIBRARY_PATH": [CANN / "lib64"],
+    }
+    for name, folders in first.items():
+        environment[name] = os.pathsep.join(map(str, filter(None, [*folders, os.getenv(name)])))
     return environment
-
-
-_TRANSLATOR = build.ROOT / "python/ops/_jit/translate.py"
 
 
 def _run(*command, **options):
@@ -135,18 +134,14 @@ def _build_runtime():
     compiler, libraries, folder = build.host_compiler(), PACKAGE / "_lib", CANN / "lib64"
     (HOME / "exports.cpp").write_text(_exports())
     with tempfile.TemporaryDirectory(dir=HOME) as partial:  # The old files may be in use.
-        shared = *compiler, "-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,--no-as-needed"
-        _run(
-            *(
-                *shared,
-                HERE / "ascendcl.cpp",
-                HOME / "exports.cpp",
-                f'-DCANN_VERSION="{CANN_VERSION}"',
-            ),
-            *(f"-I{build.CSRC}", f"-I{build.CSRC / 'sim/include'}"),
-            *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lascend_ops_model"),
-            *("-o", f"{partial}/libascendcl.so"),
+        shared = *compiler, "-std=c++17", "-O0", "-shared", "-fPIC", "-Wl,--no-as-needed"
+        sources = *HERE.glob("*.cpp"), HOME / "exports.cpp", f"-I{build.CSRC}", f"-I{MODEL_HEADERS}"
+        defines = (
+            f'-DCANN_VERSION="{CANN_VERSION}"',
+            f"-DMAIL_FOLDER={json.dumps(str(HOME / 'hccl'))}",
         )
+        model = f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lascend_ops_model"
+        _run(*shared, *sources, *defines, *model, "-o", f"{partial}/libascendcl.so")
         for name in OTHER_LIBRARIES:
             _run(*shared, f"-L{partial}", "-lascendcl", "-o", f"{partial}/lib{name}.so")
         for library in Path(partial).iterdir():
@@ -156,9 +151,9 @@ def _build_runtime():
 def _exports():
     """The stand-in under the C names, and a loud end for each other call that torch_npu links.
 
-    They are weak, so that ascendcl.cpp can replace any of them.
+    They are weak, so that the C++ files here can replace any of them.
     """
-    header = (build.CSRC / "sim/include/acl/acl.h").read_text()
+    header = (MODEL_HEADERS / "acl/acl.h").read_text()
     prototypes = re.findall(r"^([\w *]+) (acl\w+)\(([^)]*)\);", header, re.MULTILINE)
     lines = ['#include "acl/acl.h"', "[[noreturn]] void Lacks(const char* function);"]
     for result, name, parameters in prototypes:

@@ -8,7 +8,7 @@ import torch
 from torch_ascend_ops._runtime import npu
 from torch_ascend_ops._runtime.launch import kernels
 
-from .test_task_queue import ascend, in_new_process
+from .test_task_queue import ascend, in_new_process, pytestmark  # noqa: F401
 
 
 def raw(tensor):

@@ -12,6 +12,7 @@ from torch_ascend_ops._runtime import npu
 
 card_runtime = pytest.importorskip("card_runtime", reason="needs tests/virtual_card/python")
 ascend = torch.ops.ascend
+pytestmark = [pytest.mark.backends("npu"), pytest.mark.usefixtures("backend")]
 
 
 @pytest.fixture

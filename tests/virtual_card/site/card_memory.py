@@ -6,6 +6,7 @@ import torch
 import torch_npu
 
 ND, FRACTAL_NZ = 2, 29
+ROW_MAJOR = 0, 1, ND, 30
 
 
 class View:
@@ -52,9 +53,12 @@ class View:
 
 
 def allocate_in_format(like, acl_format):
-    if acl_format not in (ND, FRACTAL_NZ):
+    if acl_format not in (*ROW_MAJOR, FRACTAL_NZ):
         raise NotImplementedError(f"the virtual card lacks format {acl_format}")
-    if acl_format != ND and torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"disable":
+    if (
+        acl_format == FRACTAL_NZ
+        and torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"disable"
+    ):
         warnings.warn("internal formats are not allowed, so the result is ND", stacklevel=1)
         acl_format = ND
     return torch_npu.empty_with_format(

@@ -7,9 +7,10 @@ its fallback for the ops that a card lacks too.
 import functools
 import warnings
 
+import card_kernels
 import card_runtime
 import torch
-from card_memory import View, allocate_in_format
+from card_memory import View
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -17,7 +18,14 @@ aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL"), torch.library.Library("npu", "IMPL")
 _KEPT = {
     *("empty", "empty_strided", "empty_like", "new_empty_strided", "resize_", "resize_as_", "set_"),
-    *("_to_copy", "contiguous", "record_stream", "is_pinned", "_pin_memory", "is_set_to"),
+    *(
+        "_to_copy",
+        "contiguous",
+        "record_stream",
+        "is_pinned",
+        "_pin_memory",
+        "is_set_to",
+    ),
     *("get_npu_format", "get_storage_size", "empty_with_format", "unsafe_empty_with_format"),
 }
 _TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -31,11 +39,6 @@ _AT_ONCE = {
 
 
 def install():
-    own = {
-        "aten::copy_": copy_,
-        "npu::npu_format_cast": format_cast,
-        "npu::npu_quant_matmul": quant_matmul,
-    }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         implemented = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
@@ -47,10 +50,13 @@ def install():
             # torch_npu registers a few kernels for ops that do not exist.
             op = getattr(getattr(getattr(torch.ops, namespace), base, 0), overload or "default", 0)
             if op and not op.is_view and torch.Tag.inplace_view not in op.tags:
-                kernel = own.get(name) or functools.partial(
+                kernel = card_kernels.KERNELS.get(name) or functools.partial(
                     run if namespace == "aten" else lack, op
                 )
                 _library[namespace == "npu"].impl(rest, kernel, "PrivateUse1")
+        _library[0].impl(
+            "scaled_dot_product_attention", card_kernels.attention, "AutogradPrivateUse1"
+        )
         if hasattr(torch.library, "get_kernel"):  # From torch 2.9.
             for op in (aten.empty.memory_format, aten.empty_strided.default):
                 kernel = functools.partial(junk, torch.library.get_kernel(op, "PrivateUse1"))
@@ -68,31 +74,6 @@ def junk(allocate, keys, *args, **kwargs):
     return tensor
 
 
-def format_cast(tensor, acl_format, **_):
-    return copy_(allocate_in_format(tensor, acl_format), tensor)
-
-
-def quant_matmul(x, weight, scale, *, pertoken_scale, output_dtype):
-    """As the benchmark calls it. torch_npu passes the type as torch's number for it."""
-    dtype = {5: torch.float16, 15: torch.bfloat16}[output_dtype]
-    return (torch.mm(x.int(), weight.int()) * scale * pertoken_scale[:, None]).to(dtype)
-
-
-def copy_(to, source, non_blocking=False):
-    source.expand_as(to)
-    host = next((tensor for tensor in (to, source) if tensor.is_cpu), None)
-    card = source.device if to.is_cpu else to.device
-    between_cards = host is None and source.device != card
-    if between_cards:
-        _wait(source.device)
-    write = to.data.copy_ if to.is_cpu else View(to).write
-    read = source.detach if source.is_cpu else View(source).read
-    card_runtime.submit("copy_", card, lambda: write(read()))
-    if between_cards or (host is not None and not (non_blocking and host.is_pinned())):
-        _wait(card)
-    return to
-
-
 def run(op, *args, **kwargs):
     card, written = _card_of(op, args, kwargs), _written(op, args, kwargs)
     if "device" in kwargs:
@@ -100,7 +81,7 @@ def run(op, *args, **kwargs):
     if generator := kwargs.get("generator"):
         kwargs["generator"] = _on_host(generator)
     if at_once := _needs_values(op, args):
-        _wait(card)
+        card_runtime.wait(card)
 
     # A rehearsal on the CPU gives shapes and errors. It runs on zeros, unless it needs the values.
     with card_runtime.plain_torch():
@@ -190,7 +171,3 @@ def _needs_values(op, args):
 @functools.cache
 def _on_host(generator):
     return torch.Generator().manual_seed(generator.initial_seed())
-
-
-def _wait(card):
-    torch.npu.current_stream(card).synchronize()

@@ -64,6 +64,10 @@ def submit(name, device, work):
     _enqueue(_acl.card_submit, name, device, _run, ctypes.c_int64(number))
 
 
+def wait(device):
+    torch.npu.current_stream(device).synchronize()
+
+
 def fill_with_junk(tensor):
     storage = tensor.untyped_storage()
     if storage.nbytes():
