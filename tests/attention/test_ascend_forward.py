@@ -8,6 +8,7 @@ import torch
 from tests.support.mutants import WRONG_VALUE, assert_caught, violation
 from torch_ascend_ops import sim
 from torch_ascend_ops._runtime.launch import DTYPE_CODES, kernels
+from torch_ascend_ops._runtime.libraries import loaded
 
 from .problems import WILD, check_problem, formula, fused, make_problem, to_device
 
@@ -245,6 +246,22 @@ def test_the_roofline_counts_visible_scores(backend):
     (launch,) = check(make([300], [700], width=1, min_diagonal=-450, **CAUSAL))
     visible = torch.ones(300, 700).tril(400).triu(400 - 450).sum()
     assert launch.roofline_cycles == pytest.approx(2 * visible * 7 / 64 / 48, abs=1)
+
+
+@on_the_model
+def test_the_workspace_follows_the_inputs_and_not_their_products(backend, monkeypatch):
+    sizes, allocate = [], loaded["sim"].new_workspace
+
+    def measured(*args):
+        workspace = allocate(*args)
+        sizes.append(workspace.nbytes)
+        return workspace
+
+    monkeypatch.setattr(loaded["sim"], "new_workspace", measured)
+    for count in (100, 200):  # Any of them might hold all the keys, for all that the host knows.
+        problem = make([0] * count, [20] * count, queries="packed", keys="packed")
+        fused(problem | {"query": problem["query"].new_zeros(1, 2, 64, 16)})
+    assert sizes[1] - sizes[0] < problem["key"].nbytes / 4
 
 
 def long_prefill():
