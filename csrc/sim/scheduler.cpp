@@ -15,6 +15,7 @@ constexpr int kEffortOfACall = 1 << 10;  // A basic block of a translated kernel
 constexpr int kEffortBetweenPauses = 16 * kEffortOfACall;
 constexpr int64_t kRereadsPerTurn = 64;
 constexpr int64_t kMaxIdleReads = 1 << 20;
+constexpr size_t kMaxPolledAddresses = 128;    // More than a flag for each core.
 constexpr size_t kMaxInstructions = 16000000;  // Of one core, whose log then takes 2 GB.
 
 thread_local Scheduler* current = nullptr;
@@ -158,7 +159,7 @@ void Scheduler::Retire(Seat& seat) {
   if (chip_.timed) programs_[seat.core->number] = {seat.core->id, std::move(seat.core->log)};
   seat.core.reset();
   seat.read = {};
-  idle_reads_ = 0;
+  NoteProgress();
   const auto place = std::find_if(seats_.begin(), seats_.end(),
                                   [&](const auto& each) { return each.get() == &seat; });
   spare_ = std::move(*place);
@@ -186,14 +187,24 @@ void Scheduler::WaitUntil(Core&, const std::function<bool()>& ready, const char*
   running_->fiber.Suspend();
 }
 
+void Scheduler::NoteProgress() {
+  idle_reads_ = 0;
+  if (!idle_addresses_.empty()) idle_addresses_.clear();
+}
+
 void Scheduler::NotePoll(Core& core, uintptr_t address) {
   Seat& seat = *running_;
   const int64_t written = chip_.global.written_bytes;
-  if (std::exchange(written_bytes_, written) != written) idle_reads_ = 0;
+  if (std::exchange(written_bytes_, written) != written) NoteProgress();
   if (seat.read.insert(address).second) {
-    seat.rereads = idle_reads_ = 0;
-    return;
+    seat.rereads = 0;
+    return NoteProgress();
   }
+  // Only the scalar unit can look at a flag.
+  const Sequence scalar = core.After(PIPE_S)[PIPE_S];
+  if (std::exchange(seat.last_scalar, scalar) == scalar) return NoteProgress();
+  idle_addresses_.insert(address);
+  if (idle_addresses_.size() > kMaxPolledAddresses) NoteProgress();
   if (++idle_reads_ > kMaxIdleReads) {
     FailAt(core.call, Rule::kDeadlock,
            {"polls global memory that no core writes: in ", kMaxIdleReads,

@@ -52,7 +52,8 @@ class Scheduler {
     const char* waits_for = nullptr;
     int64_t gave_way = 0;  // The turn in which it did, or 0.
     std::unordered_set<uintptr_t> read;
-    int64_t rereads = 0;  // Since its last new address.
+    int64_t rereads = 0;       // Since its last new address.
+    Sequence last_scalar = 0;  // At its last read.
   };
 
   Seat* Pick();
@@ -61,6 +62,7 @@ class Scheduler {
   void GiveTurn(Seat& seat);
   void Retire(Seat& seat);
   void Pause();
+  void NoteProgress();
 
   const Chip chip_;
   Interruption& interruption_;
@@ -75,6 +77,7 @@ class Scheduler {
   int effort_left_ = 0;
   bool paused_ = false;
   int64_t idle_reads_ = 0;  // By all cores, since any of them made progress.
+  std::unordered_set<uintptr_t> idle_addresses_;
   int64_t written_bytes_ = 0;
 };
 

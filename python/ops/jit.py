@@ -123,9 +123,8 @@ def _bare_name(name: str) -> str:
 
 
 def _entry(entry: str, name: str) -> str:
-    qualified = "::" + name.removeprefix(
-        "::"
-    )  # A kernel may share its name with a call of the API.
+    # From the global scope, since a kernel may share its name with a call of the API.
+    qualified = "::" + name.removeprefix("::")
     return (
         f'#line 1 "the launch of {name}, which must name one function, with all its template '
         'arguments"\n'

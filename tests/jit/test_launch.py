@@ -188,6 +188,12 @@ def test_polling_for_a_block_that_cannot_come_is_reported(kernels):
         kernels["Poll"].launch(2, torch.zeros(16, dtype=torch.int32), 2, False)
 
 
+def test_many_passes_over_an_array_are_not_polling(kernels):
+    data = torch.ones(256, dtype=torch.int32)
+    kernels["Reread"].launch(1, data, 256, 4200)
+    assert data[0] == 256 * 4200 > 2**20
+
+
 @pytest.mark.parametrize("with_calls", [False, True])
 def test_ctrl_c_stops_an_endless_kernel(kernels, with_calls):
     main = threading.main_thread().ident

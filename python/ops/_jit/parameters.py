@@ -8,7 +8,7 @@ import numbers
 import operator
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -55,7 +55,7 @@ def read(address: int) -> tuple[Parameter, ...]:
 
 
 def pack(
-    name: str, parameters: Sequence[Parameter], blocks: object, arguments: Sequence[object]
+    name: str, parameters: Sequence[Parameter], blocks: Any, arguments: Sequence[object]
 ) -> bytes:
     if not _is_integer(blocks):
         raise TypeError(f"{name}: blocks must be an integer, got {type(blocks).__name__}")
@@ -75,7 +75,7 @@ def pack(
     return b"".join(packed)
 
 
-def _encode(parameter: Parameter, value: object) -> bytes:
+def _encode(parameter: Parameter, value: Any) -> bytes:
     if parameter.pointer:
         return struct.pack("P", 0 if value is None else _address(parameter, value))
     if parameter.kind == "s":
@@ -125,8 +125,8 @@ def _struct(parameter: Parameter, value: object) -> bytes:
     return data
 
 
-def _float(parameter: Parameter, value: object) -> bytes:
-    if not isinstance(value, numbers.Real):
+def _float(parameter: Parameter, value: Any) -> bytes:
+    if not issubclass(type(value), numbers.Real):
         raise TypeError(f"must be a number, got {type(value).__name__}")
     dtype = _FLOATS[parameter.kind, parameter.bytes][1]
     if (largest := torch.finfo(dtype).max) < abs(value) < math.inf:

@@ -19,7 +19,7 @@ import pytest
 import torch
 
 from csrc import build
-from tests.support.sim_build import CACHE, lock
+from tests.support.builds import CACHE, lock
 from torch_ascend_ops import sim
 from torch_ascend_ops._runtime import launch as launch_module
 from torch_ascend_ops._runtime import libraries
