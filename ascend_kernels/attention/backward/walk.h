@@ -22,7 +22,8 @@ __aicore__ inline bool NeedsFiniteKeys(const Block& block) {
 }
 
 // Calls worker.Work(block) for this core's blocks. They lie on one grid whatever the sharing, and
-// the blocks of a row, or of a column, always come in the same order.
+// the blocks of a row, or of a column, always come in the same order. Queries go from last to
+// first, so that under a causal mask rows get shorter, as columns do.
 template <typename Worker>
 class BlockWalk {
  public:
@@ -51,7 +52,7 @@ class BlockWalk {
     block_.to_keys = t_.sharing != Sharing::kByLine;
     const Range queries = SeeingQueries(p_, block_.sequence, {0, block_.sequence.keys});
     for (int64_t member = 0; member < p_.group; ++member) {
-      for (int64_t query = OnGrid(queries.begin); query < queries.end; query += t_.side) {
+      for (int64_t query = Last(queries); query >= OnGrid(queries.begin); query -= t_.side) {
         if (t_.sharing == Sharing::kByLine && !TakeTurn()) continue;
         const Range row = Cell(query, block_.sequence.queries);
         const Range keys = VisibleKeys(p_, block_.sequence, row);
@@ -72,7 +73,7 @@ class BlockWalk {
       const Range column = Cell(key, block_.sequence.keys);
       const Range queries = SeeingQueries(p_, block_.sequence, column);
       for (int64_t member = 0; member < p_.group; ++member) {
-        for (int64_t query = OnGrid(queries.begin); query < queries.end; query += t_.side) {
+        for (int64_t query = Last(queries); query >= OnGrid(queries.begin); query -= t_.side) {
           Visit(member, Cell(query, block_.sequence.queries), column);
         }
       }
@@ -99,7 +100,7 @@ class BlockWalk {
     block_.slot = kSlots - 1 - block_.slot;
   }
 
-  // Turns go up the cores and down again, which evens out work that grows along a sequence.
+  // Turns go up the cores and down again, which evens out work that shrinks along a sequence.
   __aicore__ inline bool TakeTurn() {
     const bool mine = turn_ == core_ || turn_ == 2 * cores_ - 1 - core_;
     turn_ = turn_ + 1 == 2 * cores_ ? 0 : turn_ + 1;
@@ -107,6 +108,7 @@ class BlockWalk {
   }
 
   __aicore__ inline int64_t OnGrid(int64_t index) const { return index & -int64_t{t_.side}; }
+  __aicore__ inline int64_t Last(const Range& range) const { return OnGrid(range.end - 1); }
 
   __aicore__ inline Range Cell(int64_t begin, int64_t count) const {
     return {begin, Lesser<int64_t>(begin + t_.side, count)};
