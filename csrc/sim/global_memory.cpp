@@ -96,11 +96,16 @@ bool GlobalMemory::MayBePoll(Core& core, const Access& earlier, const Access& ac
   if (!reading && earlier.kind != Kind::kRead) return false;
   const Access& read = reading ? access : earlier;
   const CoreAndAddress key{read.core, read.address};
+  const auto suspect = suspects_.find(key);
+  if (reading && suspect != suspects_.end() && suspect->second.order != access.order) {
+    suspects_.erase(suspect);
+    polled_.insert(key);
+  }
   if (!polled_.count(key)) {
     const auto old = overwritten_.find(read.address);
     if (reading ? old == overwritten_.end() || !old->second.before : finished_.count(read.core))
       return false;
-    suspects_.emplace(key, race);
+    suspects_.emplace(key, Suspect{race, access.order});
   } else if (reading) {
     core.Learn(published_.at(earlier.order));
     observed_.insert({access.core, earlier.order});
@@ -111,7 +116,7 @@ bool GlobalMemory::MayBePoll(Core& core, const Access& earlier, const Access& ac
 void GlobalMemory::Finish(const Core& core) {
   finished_.insert(core.number);
   const auto suspect = suspects_.lower_bound({core.number, 0});
-  if (suspect != suspects_.end() && suspect->first.first == core.number) throw suspect->second;
+  if (suspect != suspects_.end() && suspect->first.first == core.number) throw suspect->second.race;
 }
 
 bool GlobalMemory::IsFinished(const Core& core, const Access& earlier) {
@@ -211,7 +216,6 @@ uint64_t GlobalMemory::Load(Core& core, const Global& element, bool cached) {
   Region& region = Find(element, {1, bytes, 0});
   core.chip.scheduler->NotePoll(core, element.address);
   const CoreAndAddress reader{core.number, element.address};
-  if (suspects_.erase(reader)) polled_.insert(reader);
   const Access access = NewAccess(core, Kind::kRead, element.address);
   const CoreAndAddress line{core.number, CacheLineOf(region, element.address)};
   const int64_t loaded =
@@ -220,9 +224,15 @@ uint64_t GlobalMemory::Load(Core& core, const Global& element, bool cached) {
   Record(core, element.address, element.address + bytes, access, loaded);
   read_bytes += bytes;
   if (const auto suspect = suspects_.find(reader); suspect != suspects_.end()) {
-    const Overwritten& old = overwritten_.at(element.address);
-    if (old.bytes != bytes) throw suspect->second;
-    return *old.before;
+    if (suspect->second.order == access.order) {
+      const Overwritten& old = overwritten_.at(element.address);
+      if (old.bytes != bytes) throw suspect->second.race;
+      return *old.before;
+    }
+    // This read is ordered after the store. That excuses the earlier one only if a poll did it.
+    const auto poll = observed_.lower_bound({core.number, 0});
+    if (poll == observed_.end() || poll->first != core.number) throw suspect->second.race;
+    suspects_.erase(suspect);
   }
   const Bytes value = BytesAt(region, element.address);
   if (value.poison && AnySet(value.poison, bytes))

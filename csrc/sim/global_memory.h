@@ -85,6 +85,10 @@ class GlobalMemory {
     int bytes;
     std::optional<uint64_t> before;
   };
+  struct Suspect {
+    Violation race;
+    int64_t order;  // Of the access that raised it.
+  };
   using CoreAndAddress = std::pair<int, uintptr_t>;
   struct CachedLine {
     int64_t loaded;  // An order.
@@ -108,7 +112,7 @@ class GlobalMemory {
   std::map<uintptr_t, Overwritten> overwritten_;
   std::map<int64_t, Signal> published_;         // By the order of the store or flush.
   std::set<std::pair<int, int64_t>> observed_;  // By core and order.
-  std::map<CoreAndAddress, Violation> suspects_;
+  std::map<CoreAndAddress, Suspect> suspects_;
   std::set<CoreAndAddress> polled_;
   std::set<int> finished_;
 };

@@ -65,4 +65,12 @@ struct Allocator {
   int pipe_buffers = 0;  // The live ones outside pools.
 };
 
+Memory MemoryAt(AscendC::TPosition position);
+// The running core's, which must have a TPipe.
+Allocator& OpenAllocator(const Call& call);
+// `queue` is -1 for a TBuf.
+Local AddBuffer(Allocator& allocator, int pool, Memory memory, int64_t bytes, int queue);
+// Waits for the last user of a buffer that has been freed.
+void Drain(const Call& call, Allocator& allocator, Allocator::Buffer& buffer);
+
 }  // namespace ascend_ops::sim

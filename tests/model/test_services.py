@@ -37,6 +37,23 @@ def test_atomic_stores(run, option, combine):
     same(results(run, "Atomics", x, count=8, option=option), combine(x, 0))
 
 
+@pytest.mark.parametrize("unordered", [0, 1])
+def test_float_adds_in_no_fixed_order_are_counted(run, unordered):
+    with sim.record() as launches:
+        results(run, "TwoAdds", torch.ones(8), count=8, option=unordered)
+    assert launches[0].unordered_atomics == unordered
+
+
+def test_counter_mode_may_not_be_left_on(run):
+    assert "SetMaskNorm [flag]" in run("EndsInCounterMode", torch.ones(1), torch.ones(1))
+
+
+def test_blocks_that_meet_must_all_run_at_once(run):
+    tensors = torch.ones(4096), torch.zeros(4096)
+    assert run("MeetInSoftware", *tensors, False, strict=False) is None
+    assert "run at once [launch]" in run("MeetInSoftware", *tensors, True, strict=False)
+
+
 def test_cores_poll_each_other_many_times(run):
     assert results(run, "Ring", torch.zeros(1).int(), count=4).tolist() == [12, 11, 10, 9]
 

@@ -90,6 +90,13 @@ def test_casts_of_int4_and_with_a_scale(run):
     same(scaled, (y / 8).half())
 
 
+def test_arithmetic_with_a_cast_rounds_and_saturates(run):
+    x, y = whole(160), whole(160) / 2
+    expected = torch.cat([x * y, (x + y).relu(), (x - y).relu()]).round().clamp(-128, 127)
+    actual = results(run, "ComputedAndCast", x.half(), y.half(), count=480, dtype=torch.int8)
+    same(actual.float(), expected)
+
+
 def test_gather_of_blocks(run):
     x, blocks = torch.arange(1024).int(), torch.randint(128, (16,)).int()
     same(results(run, "Blocks", x, 32 * blocks, count=128), x.view(-1, 8)[blocks].flatten())

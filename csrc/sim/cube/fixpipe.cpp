@@ -60,9 +60,9 @@ struct Scale {
 };
 
 // One Fixpipe, checked. The destination is in global memory or in L1.
-class Drain {
+class Unloader {
  public:
-  Drain(Core& core, Type to, const Local& src, const FixpipeParamsV220& params, bool nz)
+  Unloader(Core& core, Type to, const Local& src, const FixpipeParamsV220& params, bool nz)
       : core_(core), to_(to), size_(SizeOf(to)), src_(src), p_(params), nz_(nz) {
     CheckConversion(p_.quantPre, src.type, to);
     CheckField("nSize", p_.nSize, 0, 4095);
@@ -173,7 +173,7 @@ class Drain {
 
 void Store(Core& core, const Global& dst, const Local& src, const Local* scales,
            const FixpipeParamsV220& params, bool nz) {
-  Drain(core, dst.type, src, params, nz)
+  Unloader(core, dst.type, src, params, nz)
       .Run(scales, [&](int64_t offset, const Bursts& bursts, Bytes bytes) {
         Global to = dst;
         to.address += offset;
@@ -189,7 +189,7 @@ void Store(Core& core, const Local& dst, const Local& src, const Local* scales,
   if (params.quantPre == NoQuant)
     Fail(Rule::kType, {"a product must be narrowed on its way to L1"});
   core.CheckOperand("dst", dst, Memory::kL1, kBlockBytes);
-  Drain(core, dst.type, src, params, true)
+  Unloader(core, dst.type, src, params, true)
       .Run(scales, [&](int64_t offset, const Bursts& bursts, Bytes bytes) {
         if (bursts.count > 1 && bursts.pitch < bursts.bytes)
           Fail(Rule::kOverlap, {"dstStride makes the strips overlap"});

@@ -166,6 +166,41 @@ uint64_t ConvertScalar(const Call& call, float value, Type to, RoundMode mode) {
   return BitsOf(ConvertOne<int32_t>(value, mode));
 }
 
+void ComputeAndConvert(const Call& call, Op op, const Operand& dst, const Operand& a,
+                       const Operand& b, const Extent& extent) {
+  Core& core = Enter(call);
+  const Type from = a.tensor.type;
+  const bool product = op == Op::kMul;
+  product ? CheckType(from, {Type::kHalf})
+          : CheckType(from, {Type::kHalf, Type::kInt16, Type::kFloat});
+  const Type usual = from == Type::kFloat ? Type::kHalf : Type::kInt8;
+  CheckType(dst.tensor.type, {usual, product ? Type::kUint8 : usual});
+  VectorUnit unit(core, extent, SizeOf(from), 1);
+  unit.CheckDestination(dst, kBinaryStrides);
+  unit.CheckSource("src0", a, kBinaryStrides);
+  unit.CheckSource("src1", b, kBinaryStrides);
+  Register x, y, exact, out;
+  while (unit.Next()) {
+    unit.Load(a, x);
+    unit.Load(b, y);
+    Dispatch<Half, int16_t, float>(from, [&](auto zero) {
+      using T = decltype(zero);
+      for (int i = 0; i < unit.lanes(); ++i) {
+        const float u = Element<T>(x.data, i), v = Element<T>(y.data, i);
+        SetElement(exact.data, i,
+                   product ? u * v : Larger(op == Op::kAddRelu ? u + v : u - v, 0.0f));
+        const bool poisoned = AnySet(x.poison + i * sizeof(T), sizeof(T)) ||
+                              AnySet(y.poison + i * sizeof(T), sizeof(T));
+        SetElement<uint32_t>(exact.poison, i, poisoned);
+      }
+    });
+    Dispatch<Half, int8_t, uint8_t>(dst.tensor.type, [&](auto zero) {
+      ConvertLanes<decltype(zero), float>(out, exact, unit.used_lanes(), RoundMode::CAST_RINT);
+    });
+    unit.Store(dst, out);
+  }
+}
+
 void SetDequantScale(const Call& call, Half scale) { Enter(call).vector.dequant_scale = scale; }
 
 void Convert(const Call& call, const Operand& dst, const Operand& src, RoundMode mode,

@@ -18,6 +18,9 @@ _UNDECLARED = re.compile(
     r"|there are no arguments to .([A-Z]\w+). that depend"
     r"|(?:use of undeclared identifier|unknown type name|no template named) .([A-Z]\w+))"
 )
+_UNMATCHED = re.compile(
+    r"error: no matching function for call to .(?:[\w:]*::)?([A-Z]\w+)[<(].*AscendC::"
+)
 _HEADER = re.compile(
     r"fatal error: .?((?:lib|adv_api|tiling|kernel_tiling|c_api|simt_api|tensor_api|basic_api)"
     r"/[\w/.]+\.h)"
@@ -36,6 +39,10 @@ def explain(compiler_output: str) -> str:
         *(
             f"If {name} is a name of Ascend C, it is not in the host model."
             for name in _names(_UNDECLARED, compiler_output)
+        ),
+        *(
+            f"If Ascend C has this form of {name}, it is not in the host model."
+            for name in _names(_UNMATCHED, compiler_output)
         ),
     ]
     return "\n".join([*found, _SCOPE]) if found else ""

@@ -9,6 +9,7 @@ extern "C" __attribute__((device)) void* memcpy(void*, const void*, __SIZE_TYPE_
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <initializer_list>
 #include <type_traits>
 
 #pragma clang force_cuda_host_device begin

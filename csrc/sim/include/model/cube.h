@@ -30,6 +30,10 @@ struct MmadParams {
         unitFlag(unit_flag),
         cmatrixSource(cmatrix_source),
         cmatrixInitVal(cmatrix_init_val) {}
+  // The older form, whose last four arguments an A2 ignores.
+  MmadParams(sim::Integer m, sim::Integer n, sim::Integer k, bool is_bias, int32_t, bool, bool,
+             bool)
+      : m(m), n(n), k(k), isBias(is_bias) {}
 
   int64_t m = 0;
   int64_t n = 0;

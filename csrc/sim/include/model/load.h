@@ -64,6 +64,20 @@ struct LoadData2dTransposeParams {
   int64_t addrMode = 0;
 };
 
+// For later chips. Portable kernels name it in code that an A2 never runs.
+struct LoadData2DParamsV2 {
+  LoadData2DParamsV2() {}  // So that no list in braces makes one.
+
+  int64_t mStartPosition = 0;
+  int64_t kStartPosition = 0;
+  int64_t mStep = 0;
+  int64_t kStep = 0;
+  int64_t srcStride = 0;
+  int64_t dstStride = 0;
+  bool ifTranspose = false;
+  int64_t sid = 0;
+};
+
 struct IsResetLoad3dConfig {
   bool isSetFMatrix = true;
   bool isSetPadding = true;
@@ -210,6 +224,11 @@ template <typename T, template <typename> class Src>
 void LoadData(const LocalTensor<T>& dst, const Src<T>& src, const LoadData2DParams& params,
               sim::Site site = sim::Here()) {
   sim::LoadFractals({"LoadData", site}, dst.view(), src.view(), params);
+}
+
+template <typename T, template <typename> class Src>
+void LoadData(const LocalTensor<T>&, const Src<T>&, const LoadData2DParamsV2&) {
+  static_assert(!sizeof(T), "an A2 has no LoadData with LoadData2DParamsV2");
 }
 
 inline void LoadDataWithSparse(const LocalTensor<int8_t>& dst, const LocalTensor<int8_t>& src,

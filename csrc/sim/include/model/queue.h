@@ -32,10 +32,15 @@ Local PartOfBuffer(const Call& call, const Local& buffer, int64_t offset, int64_
 int NewQueue(const Call& call, AscendC::TPosition from, AscendC::TPosition to, int depth,
              int64_t buffers);
 void FillQueue(const Call& call, int queue, int pool, int64_t buffers, int64_t bytes);
+// The leg that a buffer is on, for a queue that keeps it from VECIN through to VECOUT.
+struct Path {
+  AscendC::TPosition from, to;
+};
 Local TakeBuffer(const Call& call, int queue);
-void Enqueue(const Call& call, int queue, const Local& tensor);
+void Enqueue(const Call& call, int queue, const Local& tensor, const Path* path = nullptr);
 // An in-place queue names the tensor that it wants.
-Local Dequeue(const Call& call, int queue, const Local* wanted = nullptr);
+Local Dequeue(const Call& call, int queue, const Local* wanted = nullptr,
+              const Path* path = nullptr);
 int QueuedCount(const Call& call, int queue);
 bool HasFreeBuffer(const Call& call, int queue);
 void DrainQueue(const Call& call, int queue);
@@ -88,6 +93,17 @@ class TQueBind {
   void DeQue(LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
     static_assert(kDepth == 0, "the in-place form needs a depth of 0");
     sim::Dequeue({"DeQue", site}, number_, &tensor.view());
+  }
+  template <TPosition kLegFrom, TPosition kLegTo, typename T>
+  bool EnQue(const LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
+    const sim::Path path{kLegFrom, kLegTo};
+    sim::Enqueue({"EnQue", site}, number_, tensor.view(), &path);
+    return true;
+  }
+  template <TPosition kLegFrom, TPosition kLegTo, typename T>
+  LocalTensor<T> DeQue(sim::Site site = sim::Here()) {
+    const sim::Path path{kLegFrom, kLegTo};
+    return LocalTensor<T>(sim::Dequeue({"DeQue", site}, number_, nullptr, &path));
   }
   template <typename T>
   void FreeTensor(LocalTensor<T>& tensor, sim::Site site = sim::Here()) {

@@ -28,6 +28,13 @@ void WriteGmByPassDCache(T* address, T value, sim::Site site = sim::Here()) {
                      sim::BitsOf(value));
 }
 
+// Hints and marks for the profiler, which change no result.
+template <typename T>
+void DataCachePreload(const GlobalTensor<uint64_t>&, T) {}
+inline void ICachePreLoad(int64_t) {}
+inline void MetricsProfStart() {}
+inline void MetricsProfStop() {}
+
 inline int64_t GetSystemCycle(sim::Site site = sim::Here()) {
   return sim::SystemTicks({"GetSystemCycle", site});
 }

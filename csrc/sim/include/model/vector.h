@@ -4,7 +4,7 @@
 
 #include "model/vector_operands.h"
 
-// `Run` is Elementwise or MultiplyAdd. `U`, the sources' type, is T unless the head declares it.
+// `Run` is one of the model's functions. `U`, the sources' type, is T unless the head declares it.
 #define ASCEND_SIM_TWO_TENSORS(Name, Run, op, U, ...)                                      \
   template <__VA_ARGS__>                                                                   \
   void Name(const LocalTensor<T>& dst, const LocalTensor<U>& a, const LocalTensor<U>& b,   \
@@ -102,6 +102,9 @@ ASCEND_SIM_UNARY(Not)
 ASCEND_SIM_UNARY(Relu)
 ASCEND_SIM_TENSOR_AND_SCALAR(Axpy, MultiplyAdd, Fusion::kIntoDst, U, typename T, typename U)
 ASCEND_SIM_TWO_TENSORS(MulAddDst, MultiplyAdd, Fusion::kIntoDst, U, typename T, typename U)
+ASCEND_SIM_TWO_TENSORS(MulCast, ComputeAndConvert, Op::kMul, U, typename T, typename U)
+ASCEND_SIM_TWO_TENSORS(AddReluCast, ComputeAndConvert, Op::kAddRelu, U, typename T, typename U)
+ASCEND_SIM_TWO_TENSORS(SubReluCast, ComputeAndConvert, Op::kSubRelu, U, typename T, typename U)
 ASCEND_SIM_TWO_TENSORS(FusedMulAdd, MultiplyAdd, Fusion::kTimesDst, T, typename T)
 ASCEND_SIM_TWO_TENSORS(MulAddRelu, MultiplyAdd, Fusion::kTimesDstRelu, T, typename T)
 ASCEND_SIM_TWO_TENSORS(FusedMulAddRelu, MultiplyAdd, Fusion::kTimesDstRelu, T, typename T)

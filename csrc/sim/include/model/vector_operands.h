@@ -189,6 +189,8 @@ void Elementwise(const Call&, Op op, const Operand& dst, const Operand& a, const
 enum class Fusion { kIntoDst, kTimesDst, kTimesDstRelu };
 void MultiplyAdd(const Call&, Fusion, const Operand& dst, const Operand& a, const Operand& b,
                  const Extent&);
+void ComputeAndConvert(const Call&, Op op, const Operand& dst, const Operand& a, const Operand& b,
+                       const Extent&);
 void SetDequantScale(const Call&, Half scale);
 void Convert(const Call&, const Operand& dst, const Operand& src, AscendC::RoundMode,
              const Extent&);
