@@ -44,6 +44,10 @@ def test_float_adds_in_no_fixed_order_are_counted(run, unordered):
     assert launches[0].unordered_atomics == unordered
 
 
+def test_pad_value_on_the_vector_cores_of_a_mixed_kernel(run):
+    assert results(run, "PaddedRatio", torch.arange(8).int(), count=8).tolist() == [2, 0, 2, 1] * 2
+
+
 def test_counter_mode_may_not_be_left_on(run):
     assert "SetMaskNorm [flag]" in run("EndsInCounterMode", torch.ones(1), torch.ones(1))
 
