@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from torch_ascend_ops import sparse4to2_pack, sparse4to2_prune
+from torch_ascend_ops import Sparse4to2Linear, sparse4to2_pack, sparse4to2_prune
 from torch_ascend_ops._runtime.npu import in_fractal_format
 
 from .harness import Call, Case, Contest
@@ -15,7 +16,7 @@ from .harness import Call, Case, Contest
 
 def _cpu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> dict[str, Call]:
     def int_mm() -> Tensor:
-        return (torch._int_mm(x, weight.T) * weight_scale).mul_(x_scale[:, None]).bfloat16()
+        return (torch._int_mm(x, weight.T) * weight_scale).mul_(x_scale[:, None])
 
     # oneDNN's fast kernel takes unsigned activations with one scale, and the inputs allow that.
     onednn = partial(
@@ -23,9 +24,10 @@ def _cpu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor)
         *(x.view(torch.uint8), float(x_scale[0]), 0),
         torch.ops.onednn.qlinear_prepack(weight, list(x.shape)),
         *(weight_scale, torch.zeros(len(weight), dtype=torch.int64)),
-        *(None, 1.0, 0, torch.bfloat16, "none", [], ""),
+        *(None, 1.0, 0, torch.float32, "none", [], ""),
     )
-    return {"torch._int_mm": int_mm, "oneDNN qlinear": onednn}
+    # Without VNNI, torch._int_mm is a plain loop, which would take minutes for many tokens.
+    return {"oneDNN qlinear": onednn} | ({"torch._int_mm": int_mm} if len(x) == 1 else {})
 
 
 def _npu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> dict[str, Call]:
@@ -42,15 +44,35 @@ def _npu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor)
 
 
 def _contest(m: int, n: int, k: int, device: torch.device) -> Contest:
+    # Without AVX-512, oneDNN has no fast kernel that gives bfloat16.
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     x = torch.randint(0, 128, (m, k), dtype=torch.int8).to(device)
     weight = sparse4to2_prune(torch.randint(-128, 128, (n, k), dtype=torch.int8))
     stored = [part.to(device) for part in sparse4to2_pack(weight)]
     scales = torch.full((m,), 2**-7, device=device), (torch.rand(n) / 128).to(device)
     peers = _npu_peers if device.type == "npu" else _cpu_peers
     return Contest(
-        ours=partial(torch.ops.ascend.sparse4to2_quant_matmul, x, *stored, *scales),
+        ours=partial(
+            torch.ops.ascend.sparse4to2_quant_matmul, x, *stored, *scales, out_dtype=dtype
+        ),
         peers=peers(x, weight.to(device), *scales),
-        min_bytes=sum(t.nbytes for t in (x, *stored, *scales)) + 2 * m * n if m <= 16 else None,
+        min_bytes=sum(t.nbytes for t in (x, *stored, *scales)) + dtype.itemsize * m * n
+        if m <= 16
+        else None,
+    )
+
+
+def _layer(n: int, k: int, device: torch.device) -> Contest:
+    linear = torch.nn.Linear(k, n).requires_grad_(False)
+    linear.weight.copy_(sparse4to2_prune(linear.weight))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It is deprecated, but has no successor in torch.
+        dynamic = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(linear))[0]
+    x = torch.randn(1, k)
+    return Contest(
+        ours=partial(Sparse4to2Linear.from_linear(linear), x),
+        peers={"dynamic int8 Linear": partial(dynamic, x), "float32 Linear": partial(linear, x)},
+        check=partial(torch.testing.assert_close, rtol=0, atol=0.05),
     )
 
 
@@ -61,6 +83,10 @@ def _name(m: int, n: int, k: int) -> str:
 _TARGETS = {(1, 11008, 4096): 1.3, (16, 11008, 4096): 1.0, (512, 11008, 4096): 0.8}
 
 CASES = [
+    *(
+        Case(f"sparse layer M=1 N={n} K={k}", partial(_layer, n, k), devices=("cpu",))
+        for n, k in ((1536, 576), (576, 1536), (4096, 4096))
+    ),
     *(
         Case(
             _name(*shape),

@@ -35,3 +35,16 @@ typedef struct {
 } SparseMatmulArgs;
 
 ASCEND_OPS_ENTRY(sparse_matmul, SparseMatmulArgs);
+
+// The same on a float input, of which each row is first rounded to int8:
+//
+//   x_scale = max(largest magnitude / 127, 2^-126),  x = round(input / x_scale), ties to even
+//
+// Only the cpu library has it. Elsewhere the caller rounds.
+typedef struct {
+  const void* input;
+  int64_t input_dtype;
+  SparseMatmulArgs matmul;  // x_pitch is the input's; x, x_scale and x_scale_step are not read.
+} SparseLinearArgs;
+
+ASCEND_OPS_ENTRY(sparse_linear, SparseLinearArgs);

@@ -138,3 +138,15 @@ def test_over_2_to_the_31_elements(device):
     assert argmax(x).item() == 2**31 + 5
     assert argmax(x.view(-1, 64), 0)[[4, 5, 63]].tolist() == [0, 2**25, 2**25]
     assert argmax(x.view(-1, 64), 1)[-2:].tolist() == [0, 5]
+
+
+@pytest.mark.kernels
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_long_16_bit_rows_are_compared_as_integers(device, dtype):
+    x = torch.randn(70, 20_000).to(dtype)
+    x[1:5] = -x[1:5].abs() - 1
+    x[2, 777], x[2, 9000], x[3], x[4, 15_000] = -0.0, 0.0, -torch.inf, torch.inf
+    x[4:6].view(torch.int16)[:, 17_001] = -1  # A negative NaN.
+    x[6, 19_999] = torch.nan
+    assert torch.equal(argmax(x, 1), x.double().argmax(1))

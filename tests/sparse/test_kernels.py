@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from torch_ascend_ops import sim, sparse4to2_quant_matmul
+from torch_ascend_ops import sim, sparse4to2_pack, sparse4to2_quant_matmul
 
-from .cases import check_shape, operands, product
+from .cases import assert_same, check_shape, operands, product
 
 on_the_model = pytest.mark.backends("sim")
 
@@ -14,6 +14,16 @@ on_the_model = pytest.mark.backends("sim")
 def test_every_count_of_tokens_up_to_two_tiles(device):
     for m in range(1, 18):
         check_shape(m, 40, 1100, device)
+
+
+@pytest.mark.kernels
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("tokens", [1, 2, 9])
+@pytest.mark.parametrize("value", [-128, -127, 127])
+def test_the_largest_products_do_not_saturate(device, tokens, value):
+    x = torch.full((tokens, 1100), value, dtype=torch.int8)
+    weight = torch.tensor([[-128, -128, 0, 0], [0, 127, 0, 127]], dtype=torch.int8).repeat(1, 275)
+    assert_same(product(x, *sparse4to2_pack(weight), 2), (x.double() @ weight.double().T).float())
 
 
 @pytest.mark.backends("cpu")

@@ -38,6 +38,22 @@ def test_is_within_rounding_of_the_linear_layer(device, leading, bias):
     assert ((out - linear(x)).abs() <= bound + 1e-6 * linear(x).abs()).all()
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 3), (5, 70), (40, 1029)])
+def test_the_input_is_rounded_as_torch_rounds_it(device, dtype, tokens, width):
+    layer = Sparse4to2Linear.from_linear(sparse_linear(width))
+    x = (torch.randn(tokens, width + 2) * 10 ** torch.randn(tokens, 1)).to(dtype)[:, 1:-1]
+    x[0] = torch.arange(width) % 254 / 2  # Ties, once the scale is 1.
+    x[0, 0] = -127
+    scale = x.float().abs().amax(1, keepdim=True) / 127
+    weight = sparse4to2_unpack(layer.packed, layer.index, 19, width)
+    product = ((x.float() / scale).round().double() @ weight.double().T).float()
+    expected = (product * layer.weight_scale * scale + layer.bias).to(dtype)
+    assert_same(layer.to(device)(x.to(device)), expected)
+    assert_same(torch.vmap(layer, 1)(x.T.to(device)), expected)
+
+
 def test_rounds_to_the_nearest_step(device):
     linear = nn.Linear(4, 1, bias=False).requires_grad_(False)
     linear.weight.copy_(torch.tensor([0, -254, 0, 5.2]))  # Steps of 2: -127 and 3.

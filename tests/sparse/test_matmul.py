@@ -81,10 +81,10 @@ def test_each_pattern_meets_its_columns(device):
 
 
 @pytest.mark.backends("reference", "cpu")
-@pytest.mark.parametrize("m", [2, 21])
+@pytest.mark.parametrize("m", [1, 2, 21])
 def test_corrupt_index_bytes_stay_within_their_group(device, m):
     n, k = 30, 101
-    x, packed = int8(m, k), int8(2, 2, 16, 32)
+    x, packed = int8(m, k).clamp(min=-127 if m == 1 else -128), int8(2, 2, 16, 32)
     index = torch.randperm(512).view(2, 2, 16, 8).to(torch.uint8)  # Every byte, twice.
     weight = torch.zeros(32, 128, dtype=torch.int32).tolist()
     values, fields = packed.flatten(1, 2).tolist(), index.flatten(1, 2).tolist()

@@ -20,7 +20,8 @@ ASCEND_OPS_INLINE Floats Polynomial(Floats x, float constant, Rest... rest) {
 
 constexpr float kLn2 = 0.693147182f;  // Within 2e-9, so one fused step can take out n ln 2.
 constexpr float kLog2OfE = 1.44269504f;
-constexpr float kExpUnderflow = -104.0f;  // Below this, e^x rounds to 0.
+constexpr float kLeastNormalLog = -86.0f;  // From here up, e^x is a normal number.
+constexpr float kExpUnderflow = -104.0f;   // Below this, e^x rounds to 0.
 
 // e^x for x <= 0 or NaN. The relative error is under 2e-7 + 3e-9 |x|, subnormal results are kept,
 // and e^0 is exactly 1. Masked scores are common and some processors take a slow path for each
@@ -43,6 +44,7 @@ ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, Splat(kExpUnderflow), _CMP_NLT_UQ), p, n);
 }
 ASCEND_OPS_INLINE Floats QuickExp(Floats x) { return ExpNonPositive(x); }
+ASCEND_OPS_INLINE Floats ExpToNormal(Floats x) { return ExpNonPositive(x); }
 #else
 // With x = n ln 2 + r, builds 2^(n + kShift) from its bits and scales e^r's polynomial to match.
 template <int kShift>
@@ -65,6 +67,9 @@ ASCEND_OPS_INLINE Floats ExpNonPositive(Floats x) {
   x = (Floats)((Ints)x & ~vanishes);
   return (Floats)((Ints)ExpInRange<63>(x) & ~vanishes);  // 2^n itself may be subnormal.
 }
+
+// The same bits, for x from kLeastNormalLog up.
+ASCEND_OPS_INLINE Floats ExpToNormal(Floats x) { return ExpInRange<0>(x); }
 
 // The same, but a result below 2^-126 may be 0. At -88 the bits of 2^n are those of 0.
 ASCEND_OPS_INLINE Floats QuickExp(Floats x) { return ExpInRange<0>(QuickMax(Splat(-88.0f), x)); }

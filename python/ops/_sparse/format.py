@@ -77,6 +77,12 @@ def unpack(packed: Tensor, index: Tensor, n: int, k: int, dtype: torch.dtype) ->
     return rows[:n, :k].clone(memory_format=torch.contiguous_format)
 
 
+def quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 values in [-127, 127], and the `[..., 1]` scales that bring them back."""
+    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
+    return (x / scale).round_().to(torch.int8), scale
+
+
 def _members(x: Tensor) -> tuple[Tensor, ...]:
     """The first, second, third and fourth element of every group, the last group zero padded."""
     if missing := -x.shape[-1] % GROUP:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.checks import check_dtype, compute_dtype
-from .format import MAX_K, check_two_of_four, pack, stored_shapes
-from .functions import sparse4to2_prune, sparse4to2_quant_matmul
-from .ops import OUT_DTYPES
+from .format import MAX_K, check_two_of_four, pack, quantise_rows, stored_shapes
+from .functions import sparse4to2_prune
 
 _NAME = "Sparse4to2Linear"
 _FIXED_DTYPE = {
@@ -87,7 +86,7 @@ class Sparse4to2Linear(nn.Module):
             weight = sparse4to2_prune(weight)
         else:
             check_two_of_four(op, "linear.weight", weight, "prune=True drops the smaller ones")
-        quantised, scale = _quantise_rows(weight.to(compute_dtype(weight.dtype)))
+        quantised, scale = quantise_rows(weight.to(compute_dtype(weight.dtype)))
         layer.packed, layer.index = pack(quantised)
         layer.weight_scale = scale.squeeze(-1).float()
         if layer.bias is not None:
@@ -95,23 +94,19 @@ class Sparse4to2Linear(nn.Module):
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        check_dtype(_NAME, "input", input, OUT_DTYPES)
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"{_NAME}: input must be [..., {self.in_features}], got {list(input.shape)}"
             )
-        device = input.device.type
+        device = "cpu" if input.is_cpu else input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
-        # The scale stays attached to the input, so that a backward raises and is not silently 0.
-        x, x_scale = _quantise_rows(input.float())
-        return sparse4to2_quant_matmul(
-            x,
+        return torch.ops.ascend._sparse4to2_linear.default(
+            input,
             self.packed,
             self.index,
-            x_scale,
             self.weight_scale,
             self.bias,
-            out_dtype=torch.get_autocast_dtype(device) if autocast else input.dtype,
+            torch.get_autocast_dtype(device) if autocast else None,
         )
 
     def extra_repr(self) -> str:
@@ -157,9 +152,3 @@ def _run_weight_hooks(linear: nn.Linear) -> None:
     if "weight" in vars(linear) or isinstance(vars(linear).get("bias"), Tensor):
         with torch.no_grad():
             linear(next(linear.parameters(), linear.weight).new_zeros(1, linear.in_features))
-
-
-def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 values in [-127, 127], and the `[..., 1]` scales that bring them back."""
-    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
-    return (x / scale).round_().to(torch.int8), scale

@@ -1,4 +1,4 @@
-"""torch.ops.ascend.sparse4to2_pack, sparse4to2_unpack and sparse4to2_quant_matmul."""
+"""torch.ops.ascend.sparse4to2_pack, _unpack and _quant_matmul, and the layer's private op."""
 
 from __future__ import annotations
 
@@ -16,13 +16,6 @@ from .._runtime.registration import register
 from . import format as stored
 
 OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_DTYPES = (
-    torch.int8,
-    torch.int8,
-    torch.uint8,
-    torch.float32,
-    torch.float32,
-)  # Of the matmul's tensors.
 
 # Not every device multiplies integer matrices. Over this many columns no sum passes 2^23, so
 # float32 is exact, even where its operands are cut to TF32 or bfloat16.
@@ -84,8 +77,6 @@ class Unpack(_FormatOperator):
         packed, index, n, k = call
         if n < 0 or k < 0:
             raise ValueError(f"{self.name}: n and k must not be negative, got {n} and {k}")
-        check_dtype(self.name, "packed", packed, (torch.int8,))
-        check_dtype(self.name, "index", index, (torch.uint8,))
         _check_stored(self.name, packed, index, n, k)
 
     def fake(self, call: Call) -> Tensor:
@@ -104,28 +95,11 @@ class QuantMatmul(_SparseOperator):
 
     def check(self, call: Call) -> None:
         x, packed, index, x_scale, weight_scale, bias, out_dtype = call
-        op, shape, columns = self.name, x.shape, weight_scale.shape
-        if (x.dtype, packed.dtype, index.dtype, x_scale.dtype, weight_scale.dtype) != _DTYPES:
-            for name, tensor, dtype in zip(call._fields, call, _DTYPES, strict=False):
-                check_dtype(op, name, tensor, (dtype,))
-        if not shape:
-            raise ValueError(f"{op}: x must be [..., K], got a scalar")
-        _check_k(op, "x", shape[-1])
+        op, shape = self.name, x.shape
+        check_dtype(op, "x", x, (torch.int8,))
+        check_dtype(op, "x_scale", x_scale, (torch.float32,))
+        _check_operands(op, shape, packed, index, weight_scale, bias, out_dtype)
         _check_x_scale(op, x_scale.shape, shape[:-1])
-        if len(columns) != 1:
-            raise ValueError(f"{op}: weight_scale must be [N], got {list(columns)}")
-        _check_stored(op, packed, index, columns[0], shape[-1])
-        if bias is not None:
-            check_dtype(op, "bias", bias, OUT_DTYPES)
-            if bias.shape != weight_scale.shape:
-                raise ValueError(
-                    f"{op}: bias must have weight_scale's shape, {list(weight_scale.shape)}, "
-                    f"got {list(bias.shape)}"
-                )
-        if out_dtype is not None and out_dtype not in OUT_DTYPES:
-            raise TypeError(
-                f"{op}: out_dtype must be bfloat16, float16 or float32, got {out_dtype}"
-            )
 
     def fake(self, call: Call) -> Tensor:
         shape = *call.x.shape[:-1], call.weight_scale.shape[0]
@@ -189,6 +163,98 @@ class QuantMatmul(_SparseOperator):
         return self(call._replace(x=x, x_scale=x_scale)), 0
 
 
+@register
+class Linear(_SparseOperator):
+    """What Sparse4to2Linear computes: the matmul of an input that is rounded to int8 row by row."""
+
+    schema = (
+        "_sparse4to2_linear(Tensor input, Tensor packed, Tensor index, Tensor weight_scale, "
+        "Tensor? bias, ScalarType? out_dtype) -> Tensor"
+    )
+
+    def check(self, call: Call) -> None:
+        x, packed, index, weight_scale, bias, out_dtype = call
+        check_dtype("Sparse4to2Linear", "input", x, OUT_DTYPES)
+        _check_operands("Sparse4to2Linear", x.shape, packed, index, weight_scale, bias, out_dtype)
+
+    def fake(self, call: Call) -> Tensor:
+        x = call.input
+        return empty(x, (*x.shape[:-1], call.weight_scale.shape[0]), call.out_dtype or x.dtype)
+
+    def reference(self, call: Call) -> Tensor:
+        x, x_scale = stored.quantise_rows(call.input.float())
+        return torch.ops.ascend.sparse4to2_quant_matmul.default(
+            x,
+            call.packed,
+            call.index,
+            x_scale,
+            call.weight_scale,
+            call.bias,
+            out_dtype=call.out_dtype or call.input.dtype,
+        )
+
+    def native(self, backend: str, call: Call) -> Tensor:
+        x, packed, index, weight_scale, bias, _ = call
+        n, k = weight_scale.numel(), x.shape[-1]
+        if backend != "cpu" or not (n and x.numel()):
+            return self.in_torch(call)
+        out = self.fake(call)
+        x, x_pitch = as_rows(x)
+        kernels[backend].sparse_linear(
+            input=x,
+            input_dtype=DTYPE_CODES[x.dtype],
+            m=out.numel() // n,
+            n=n,
+            k=k,
+            x=None,
+            x_pitch=x_pitch,
+            packed=packed.contiguous(),
+            index=index.contiguous(),
+            x_scale=None,
+            x_scale_step=0,
+            weight_scale=weight_scale.contiguous(),
+            bias=None if bias is None else bias.contiguous(),
+            bias_dtype=0 if bias is None else DTYPE_CODES[bias.dtype],
+            out=out,
+            out_dtype=DTYPE_CODES[out.dtype],
+        )
+        return out
+
+    def vmap(self, size: int, dims: Call, call: Call) -> tuple[Any, int]:
+        if any(dim is not None for dim in dims[1:]):
+            return super().vmap(size, dims, call)
+        return self(call._replace(input=call.input.movedim(dims.input, 0))), 0
+
+
+def _check_operands(
+    op: str,
+    x: torch.Size,
+    packed: Tensor,
+    index: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> None:
+    """Everything but the activations, of which `x` is the shape."""
+    columns = weight_scale.shape
+    if not x:
+        raise ValueError(f"{op}: x must be [..., K], got a scalar")
+    _check_k(op, "x", x[-1])
+    check_dtype(op, "weight_scale", weight_scale, (torch.float32,))
+    if len(columns) != 1:
+        raise ValueError(f"{op}: weight_scale must be [N], got {list(columns)}")
+    _check_stored(op, packed, index, columns[0], x[-1])
+    if bias is not None:
+        check_dtype(op, "bias", bias, OUT_DTYPES)
+        if bias.shape != columns:
+            raise ValueError(
+                f"{op}: bias must have weight_scale's shape, {list(columns)}, "
+                f"got {list(bias.shape)}"
+            )
+    if out_dtype is not None and out_dtype not in OUT_DTYPES:
+        raise TypeError(f"{op}: out_dtype must be bfloat16, float16 or float32, got {out_dtype}")
+
+
 def _check_k(op: str, name: str, k: int) -> None:
     if k > stored.MAX_K:
         raise ValueError(f"{op}: {name} must have at most {stored.MAX_K} columns (K), got {k}")
@@ -204,6 +270,8 @@ def _check_x_scale(op: str, shape: torch.Size, leading: torch.Size) -> None:
 
 
 def _check_stored(op: str, packed: Tensor, index: Tensor, n: int, k: int) -> None:
+    check_dtype(op, "packed", packed, (torch.int8,))
+    check_dtype(op, "index", index, (torch.uint8,))
     packed_shape, index_shape = stored.stored_shapes(n, k)
     if packed.shape != packed_shape or index.shape != index_shape:
         raise ValueError(

@@ -54,6 +54,7 @@ ASCEND_OPS_INLINE void SearchRow(const Piece<T>& piece, const Winners<ScalarOf<T
   constexpr int kFine = kChains * kLanes, kCoarse = 4 * kFine;
   const T* x = piece.data;
   int64_t length = piece.length;
+  if (sizeof(T) == 2 && length > 64 * kCoarse) Narrow<8 * kCoarse>(x, length);
   if (length > 8 * kCoarse) Narrow<kCoarse>(x, length);
   const VectorOf<T> best = Narrow<kFine>(x, length);
   uint64_t found = 0;  // Lanes past the end may be set, but only after the winner.

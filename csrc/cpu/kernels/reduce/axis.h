@@ -46,6 +46,28 @@ struct Min {
   Ints operator()(Ints a, Ints b) const { return a < b ? a : b; }
 };
 
+// The maxima of whole vectors of 16-bit floats, taken without widening them. As
+// integers, the largest float is the largest signed value if that is not negative, and otherwise
+// the smallest unsigned one. Only a negative NaN is above -inf's bits.
+template <class T>
+ASCEND_OPS_INLINE Floats MaxOfNarrow(const T* x, int64_t length) {
+  using Signed = int16_t __attribute__((vector_size(sizeof(Floats))));
+  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Floats))));
+  constexpr uint16_t kLowest = std::is_same_v<T, Float16> ? 0xfc00 : 0xff80;
+  Unsigned least = LoadBits<Unsigned>(x, AllLanes{}), most = least;
+  Signed highest = (Signed)least;
+#pragma GCC unroll 4
+  for (int64_t at = 0; at < length; at += 2 * kLanes) {
+    const auto bits = LoadBits<Unsigned>(x + at, AllLanes{});
+    least = bits < least ? bits : least;
+    most = bits > most ? bits : most;
+    highest = (Signed)bits > highest ? (Signed)bits : highest;
+  }
+  T best[2 * kLanes];
+  StoreBits(best, most > kLowest ? most : highest < 0 ? least : (Unsigned)highest, AllLanes{});
+  return Maximum(Load(best), Load(best + kLanes));
+}
+
 // Combines adjacent elements into one vector.
 template <class Op, class T>
 ASCEND_OPS_INLINE VectorOf<T> CombineSpan(const T* x, int64_t length) {
@@ -54,6 +76,9 @@ ASCEND_OPS_INLINE VectorOf<T> CombineSpan(const T* x, int64_t length) {
   if (length <= kLanes) return LoadOr(x, static_cast<int>(length), kIdentity);
   if (length == kChains * kLanes) {
     return op(op(Load(x), Load(x + kLanes)), op(Load(x + 2 * kLanes), Load(x + 3 * kLanes)));
+  }
+  if constexpr (std::is_same_v<Op, Max> && sizeof(T) == 2) {
+    if (length % (8 * kLanes) == 0) return MaxOfNarrow(x, length);
   }
   const VectorOf<T> identity = Splat(kIdentity);
   VectorOf<T> chains[kChains] = {identity, identity, identity, identity};

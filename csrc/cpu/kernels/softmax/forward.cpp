@@ -29,43 +29,62 @@ void StoreState(const SoftmaxArgs& args, void* state, int64_t first, int rows, F
   });
 }
 
-// May overlook a NaN.
-ASCEND_OPS_INLINE float QuickRowMax(const RowLayout& layout, const float* x, int64_t cols) {
-  Floats max[kChains];
-  for (Floats& chain : max) chain = Splat(-kInfinity);
-  layout.ForEachVector(0, cols, [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-    max[chain] = QuickMax(LoadOr(x + at, lanes, -kInfinity), max[chain]);
-  });
-  return FoldLanes(QuickMax(QuickMax(max[0], max[1]), QuickMax(max[2], max[3])),
-                   [](Floats a, Floats b) { return QuickMax(a, b); });
+// AVX-512's exponential handles underflow for free. The others are quicker if they know of none.
+constexpr bool kWantsMin = kLanes < 16;
+
+// Either may overlook a NaN. `min` may be too low.
+struct Extremes {
+  float max, min;
+};
+
+ASCEND_OPS_INLINE Extremes Fold(Floats max, Floats min) {
+  return {
+      FoldLanes(max, [](Floats a, Floats b) { return QuickMax(a, b); }),
+      kWantsMin ? FoldLanes(min, [](Floats a, Floats b) { return QuickMin(a, b); }) : -kInfinity};
 }
 
-// The same without widening. As integers, the largest float is the largest signed value if that is
-// not negative, and otherwise the smallest unsigned one.
 template <class T>
-ASCEND_OPS_INLINE float QuickRowMax(const RowLayout& layout, const T* x, int64_t cols) {
-  using Signed = int16_t __attribute__((vector_size(sizeof(Shorts))));
-  constexpr uint16_t kLowest = std::is_same_v<T, Float16> ? 0xfc00 : 0xff80;  // -inf
-  const Shorts lowest = Shorts{} + kLowest;
-  Signed highest[2] = {(Signed)lowest, (Signed)lowest};
-  Shorts least[2] = {lowest, lowest};
-  Floats tail = Splat(-kInfinity);
-  layout.ForEachVector(0, cols, [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-    if constexpr (std::is_same_v<decltype(lanes), int>) {
-      tail = LoadOr(x + at, lanes, -kInfinity);
-    } else {
-      const Shorts bits = LoadBits<Shorts>(x + at, lanes);
-      Signed& high = highest[chain % 2];
-      Shorts& low = least[chain % 2];
-      high = (Signed)bits > high ? (Signed)bits : high;
-      low = bits < low ? bits : low;
-    }
+ASCEND_OPS_INLINE Extremes WideExtremes(const RowLayout& layout, const T* x, int64_t begin,
+                                        int64_t end, Floats first_max, Floats first_min) {
+  Floats max[kChains] = {first_max, first_max, first_max, first_max};
+  Floats min[kChains] = {first_min, first_min, first_min, first_min};
+  layout.ForEachVector(begin, end, [&](int64_t at, int chain, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+    const Floats values = LoadOr(x + at, lanes, -kInfinity);
+    max[chain] = QuickMax(values, max[chain]);
+    min[chain] = QuickMin(values, min[chain]);
   });
-  const Signed high = highest[0] > highest[1] ? highest[0] : highest[1];
-  const Shorts low = least[0] < least[1] ? least[0] : least[1];
-  T best[kLanes];
-  StoreBits(best, high < 0 ? low : (Shorts)high, AllLanes{});
-  return FoldLanes(QuickMax(Load(best), tail), [](Floats a, Floats b) { return QuickMax(a, b); });
+  return Fold(QuickMax(QuickMax(max[0], max[1]), QuickMax(max[2], max[3])),
+              QuickMin(QuickMin(min[0], min[1]), QuickMin(min[2], min[3])));
+}
+
+ASCEND_OPS_INLINE Extremes RowExtremes(const RowLayout& layout, const float* x, int64_t cols) {
+  return WideExtremes(layout, x, 0, cols, Splat(-kInfinity), Splat(kInfinity));
+}
+
+// Whole runs are not widened. As integers, the largest float is the largest signed value if that is
+// not negative, and otherwise the smallest unsigned one. The lowest is the largest unsigned one.
+template <class T>
+ASCEND_OPS_INLINE Extremes RowExtremes(const RowLayout& layout, const T* x, int64_t cols) {
+  constexpr int kWidth = Lesser(2 * kLanes, 16);
+  using Signed = int16_t __attribute__((vector_size(2 * kWidth)));
+  using Unsigned = uint16_t __attribute__((vector_size(2 * kWidth)));
+  constexpr uint16_t kLowest = std::is_same_v<T, Float16> ? 0xfc00 : 0xff80;  // -inf
+  Unsigned least = Unsigned{} + kLowest, most = Unsigned{} + 0x8000;
+  Signed highest = (Signed)least;
+  const int64_t whole = cols & -16;
+#pragma GCC unroll 4
+  for (int64_t col = 0; col < whole; col += kWidth) {
+    const auto bits = LoadBits<Unsigned>(x + layout.Offset(col), AllLanes{});
+    highest = (Signed)bits > highest ? (Signed)bits : highest;
+    least = bits < least ? bits : least;
+    most = bits > most ? bits : most;
+  }
+  T max[kWidth], min[kWidth];
+  StoreBits(max, highest < 0 ? least : (Unsigned)highest, AllLanes{});
+  StoreBits(min, most, AllLanes{});
+  constexpr int kLast = kWidth - kLanes;
+  return WideExtremes(layout, x, whole, cols, QuickMax(Load(max), Load(max + kLast)),
+                      QuickMin(Load(min), Load(min + kLast)));
 }
 
 template <class T>
@@ -77,16 +96,41 @@ bool HasNan(const RowLayout& layout, const T* x, int64_t cols) {
   return LaneBits(found) != 0;
 }
 
-// Writes y = exp(x - max) and returns its sum. Meanwhile it fetches the row `ahead` bytes on, so
+// Rounds as ToBfloat16 does, to the low and the high half of each lane.
+ASCEND_OPS_INLINE Uints ToBfloat16Pairs(Floats low, Floats high) {
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Uints))));
+  const auto kept = (Halves)((Uints)low >> 16 | ((Uints)high & 0xffff0000));
+  const auto dropped = (Halves)((Uints)high << 16 | ((Uints)low & 0xffff));
+  return (Uints)(kept - (Halves)((dropped | (kept & 1)) > 0x8000));
+}
+
+// Writes y = exp(x) and returns its sum. Meanwhile it fetches the row `ahead` bytes on, so
 // that memory works while the arithmetic does.
-template <class T>
+template <class T, class Exp>
 ASCEND_OPS_INLINE float Exponentiate(const RowLayout& layout, const T* x, T* y, int64_t cols,
-                                     float max, int64_t ahead) {
+                                     int64_t ahead, const Exp& exp) {
   double total = 0;
-  for (int64_t begin = 0; begin < cols; begin += kSumSpan) {
+  for (int64_t begin = 0, end; begin < cols; begin = end) {
+    end = Lesser(begin + kSumSpan, cols);
     Floats sum[kChains] = {};
-    const auto exp = [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-      return ExpNonPositive(LoadOr(x + at, lanes, -kInfinity) - max);
+    if constexpr (std::is_same_v<T, Bfloat16> && kLanes == 8) {
+      // A lane holds two neighbours, which come apart and go together again without a shuffle.
+      for (; begin + 32 <= end; begin += 32) {
+        const int64_t at[2] = {layout.Offset(begin), layout.Offset(begin + 16)};
+        Prefetch(x + at[0], ahead);
+        Floats values[4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          const auto pairs = LoadBits<Uints>(x + at[i / 2], AllLanes{});
+          sum[i] += values[i] = exp((Floats)(i % 2 ? pairs & 0xffff0000 : pairs << 16));
+        }
+#pragma GCC unroll 2
+        for (int i = 0; i < 2; ++i)
+          StoreBits(y + at[i], ToBfloat16Pairs(values[2 * i], values[2 * i + 1]), AllLanes{});
+      }
+    }
+    const auto read = [&](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      return FirstLanes(exp(Load(x + at, lanes)), lanes, Floats{});
     };
     const auto write = [&](Floats values, int64_t at, int chain, auto lanes)
                            ASCEND_OPS_INLINE_LAMBDA {
@@ -94,7 +138,7 @@ ASCEND_OPS_INLINE float Exponentiate(const RowLayout& layout, const T* x, T* y, 
                              QuickStore(y + at, values, lanes);
                              sum[chain] += values;
                            };
-    layout.ForEachVector(begin, Lesser(begin + kSumSpan, cols), exp, write);
+    layout.ForEachVector(begin, end, read, write);
     total += SumLanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
   }
   return total;
@@ -117,10 +161,14 @@ void SoftmaxBlock(const SoftmaxArgs& args, int64_t first, int rows) {
   const int64_t row_bytes = cols * sizeof(T);
   const int group = row_bytes * kLanes <= kGroupBytes ? kLanes : CeilDiv(kGroupBytes, row_bytes);
   const int64_t ahead = layout.RowStart(group, args.x_pitch) * sizeof(T);
-  float tile_max[kLanes] = {}, tile_sum[kLanes] = {};
+  float tile_max[kLanes] = {}, tile_min[kLanes], tile_sum[kLanes] = {};
   for (int begin = 0; begin < rows; begin += group) {
     const int end = Lesser(begin + group, rows);
-    for (int i = begin; i < end; ++i) tile_max[i] = QuickRowMax(layout, x_row(i), cols);
+    for (int i = begin; i < end; ++i) {
+      const Extremes extremes = RowExtremes(layout, x_row(i), cols);
+      tile_max[i] = extremes.max;
+      tile_min[i] = extremes.min;
+    }
     for (int i = begin; i < end; ++i) {
       const T* x = x_row(i);
       T* y = static_cast<T*>(args.y) + layout.RowStart(first + i, args.y_pitch);
@@ -130,7 +178,13 @@ void SoftmaxBlock(const SoftmaxArgs& args, int64_t first, int rows) {
       bool nan = !finite && HasNan(layout, x, cols);
       if (!nan) {
         if (max == -kInfinity) max = 0;
-        tile_sum[i] = Exponentiate(layout, x, y, cols, max, ahead);
+        const auto any = [max](Floats x)
+                             ASCEND_OPS_INLINE_LAMBDA { return ExpNonPositive(x - max); };
+        const auto normal = [max](Floats x)
+                                ASCEND_OPS_INLINE_LAMBDA { return ExpToNormal(x - max); };
+        tile_sum[i] = kWantsMin && tile_min[i] - max >= kLeastNormalLog
+                          ? Exponentiate(layout, x, y, cols, ahead, normal)
+                          : Exponentiate(layout, x, y, cols, ahead, any);
         nan = finite && tile_sum[i] != tile_sum[i];
       }
       if (nan) {

@@ -5,13 +5,14 @@
 // that the lane's values belong to, and a dot product follows: half the multiplications of a dense
 // kernel. Each section defines
 //
-//   Activation, kActivationOffset   x is stored as Activation(x + kActivationOffset)
+//   Activation, Encode(to, x)       the form in which Dot wants the activations x[0..7]
 //   kTileStrips, kTileTokens        a tile of sums that fits in registers beside its Steps
 //   Unzip(a, b)                     the even and the odd lanes of a followed by b
 //   Decode(values, columns, byte)   a Step, from four int8 values in each lane and, in that byte of
 //                                   the lane of `columns`, their two-bit columns within a group
 //   Dot(sums, step, x)              sums plus the step's products with x[0..7], modulo 2^32
-//   AddExcess(sums, step)           sums plus what kActivationOffset adds to those products
+//   AddExcess(sums, step)           sums plus what that form adds to those products
+//   TotalExcess(sums)               the result of up to 128 such calls, in each row's lane
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -35,6 +36,13 @@ ASCEND_OPS_INLINE Uints PickBytes(Uints table, Uints picks) {
 ASCEND_OPS_INLINE Uints DotPairs(Uints a, Uints b) {
   return (Uints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
+ASCEND_OPS_INLINE Uints DotBytePairs(Uints unsigned_bytes, Uints signed_bytes) {
+  return (Uints)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+ASCEND_OPS_INLINE Uints HighProducts(Uints a, Uints b) {
+  return (Uints)_mm512_mulhi_epu16((__m512i)a, (__m512i)b);
+}
+ASCEND_OPS_INLINE Uints Magnitudes(Uints bytes) { return (Uints)_mm512_abs_epi8((__m512i)bytes); }
 ASCEND_OPS_INLINE Uints Repeat16Bytes(const void* from) {
   return (Uints)_mm512_broadcast_i32x4(LoadBits<__m128i>(from, AllLanes{}));
 }
@@ -52,6 +60,13 @@ ASCEND_OPS_INLINE Uints PickBytes(Uints table, Uints picks) {
 ASCEND_OPS_INLINE Uints DotPairs(Uints a, Uints b) {
   return (Uints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
+ASCEND_OPS_INLINE Uints DotBytePairs(Uints unsigned_bytes, Uints signed_bytes) {
+  return (Uints)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
+ASCEND_OPS_INLINE Uints HighProducts(Uints a, Uints b) {
+  return (Uints)_mm256_mulhi_epu16((__m256i)a, (__m256i)b);
+}
+ASCEND_OPS_INLINE Uints Magnitudes(Uints bytes) { return (Uints)_mm256_abs_epi8((__m256i)bytes); }
 ASCEND_OPS_INLINE Uints Repeat16Bytes(const void* from) {
   return (Uints)_mm256_broadcastsi128_si256(LoadBits<__m128i>(from, AllLanes{}));
 }
@@ -68,7 +83,6 @@ ASCEND_OPS_INLINE EvenOdd Unzip(Uints a, Uints b) {
 
 // VPDPBUSD wants one unsigned operand.
 using Activation = uint8_t;
-constexpr int kActivationOffset = 128;
 constexpr int kTileStrips = 2;
 constexpr int kTileTokens = 8;
 
@@ -80,6 +94,10 @@ ASCEND_OPS_INLINE Step Decode(Uints values, Uints columns, int byte) {
   const __m512i first_bits = _mm512_set1_epi64(0x2624222006040200 + byte * 0x0808080808080808);
   const Uints fields = (Uints)_mm512_multishift_epi64_epi8(first_bits, (__m512i)columns);
   return {values, (fields & 0x03030303) | 0x04040000};
+}
+
+ASCEND_OPS_INLINE void Encode(Activation* to, const int8_t* x) {
+  for (int i = 0; i < 8; ++i) to[i] = x[i] + 128;
 }
 
 // Through the intrinsic, GCC copies every sum to another register and back.
@@ -97,41 +115,62 @@ ASCEND_OPS_INLINE Uints AddExcess(Uints sums, const Step& step) {
   return DotQuads(sums, Uints{} + 0x80808080, step.values);
 }
 
-#else
+ASCEND_OPS_INLINE Uints TotalExcess(Uints sums) { return sums; }
 
-constexpr int kActivationOffset = 0;
+#elif defined(ASCEND_OPS_AVX512) || defined(ASCEND_OPS_AVX2)
 
-#if defined(ASCEND_OPS_AVX512) || defined(ASCEND_OPS_AVX2)
-
-// VPMADDUBSW saturates on two large products, so both operands are widened to 16 bits.
-using Activation = int16_t;
+// VPMADDUBSW wants one unsigned operand, and saturates unless that is at most 128. So it gets the
+// value's magnitude, and a negative value picks ~x, which is -x - 1 and never overflows.
+using Activation = int16_t;  // Room for x and ~x.
 constexpr int kTileStrips = kLanes / 8;
 constexpr int kTileTokens = 8;
 using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
-using SignedWords = int16_t __attribute__((vector_size(4 * kLanes)));
+using SignedBytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
 struct Step {
-  Uints values[2], picks[2];  // The first values of the two groups, then the second.
+  Uints magnitudes, picks;
 };
 
-ASCEND_OPS_INLINE Step Decode(Uints values, Uints columns, int byte) {
-  const Uints lane_starts = ((Uints)LaneNumbers() & 3) * 0x00040004;
-  const Words bytes = (Words)PickBytes(columns, lane_starts + (0x80008000 + byte * 0x00010001));
-  const Words nibbles = bytes * (Words)(Uints{} + 0x01001000);  // At the top of each word.
-  const auto both_bytes = [](Words column) { return (Uints)(column * 0x0202) + 0x09080100; };
-  return {{(Uints)((SignedWords)((Words)values << 8) >> 8), (Uints)((SignedWords)values >> 8)},
-          {both_bytes(nibbles >> 12 & 3), both_bytes(nibbles >> 14)}};
+ASCEND_OPS_INLINE void Encode(Activation* to, const int8_t* x) {
+  const uint64_t bits = LoadBits<uint64_t>(x, AllLanes{}), both[2] = {bits, ~bits};
+  memcpy(to, both, sizeof(both));
 }
+
+ASCEND_OPS_INLINE Step Decode(Uints values, Uints columns, int byte) {
+  const Uints lane_starts = ((Uints)LaneNumbers() & 3) * 0x04000400;
+  const Uints nibbles =
+      PickBytes(columns, lane_starts + (0x00800080 + byte * 0x01000100)) & 0xf0000f00;
+  const Uints fields = HighProducts(nibbles, Uints{} + 0x04104100) & 0x03030303;  // nibble * 0x41
+  const Uints negative = (Uints)((SignedBytes)values < 0);
+  return {Magnitudes(values), fields | 0x04040000 | (negative & 0x08080808)};
+}
+
+ASCEND_OPS_INLINE Uints AddWords(Uints words) { return DotPairs(words, Uints{} + 0x00010001); }
 
 ASCEND_OPS_INLINE Uints Dot(Uints sums, const Step& step, const Activation* x) {
-  const Uints eight = Repeat16Bytes(x);
-  return sums + (DotPairs(PickBytes(eight, step.picks[0]), step.values[0]) +
-                 DotPairs(PickBytes(eight, step.picks[1]), step.values[1]));
+  sums += AddWords(DotBytePairs(step.magnitudes, PickBytes(Repeat16Bytes(x), step.picks)));
+  asm("" : "+v"(sums));  // Keeps GCC from regrouping the sums into a tree, which spills.
+  return sums;
 }
 
-#elif defined(ASCEND_OPS_NEON)
+// In 16 bits: minus the magnitudes of the negative values.
+ASCEND_OPS_INLINE Uints AddExcess(Uints sums, const Step& step) {
+  const Uints negative = (Uints)((SignedBytes)step.picks > 7);
+  sums = (Uints)((Words)sums + (Words)DotBytePairs(step.magnitudes, negative));
+  asm("" : "+v"(sums));
+  return sums;
+}
+
+ASCEND_OPS_INLINE Uints TotalExcess(Uints sums) { return AddWords(sums); }
+
+#else
 
 using Activation = int8_t;
+
+ASCEND_OPS_INLINE void Encode(Activation* to, const int8_t* x) { memcpy(to, x, 8); }
+
+#ifdef ASCEND_OPS_NEON
+
 constexpr int kTileStrips = 2;
 constexpr int kTileTokens = 8;
 
@@ -161,7 +200,6 @@ ASCEND_OPS_INLINE Uints Dot(Uints sums, const Step& step, const Activation* x) {
 
 #else
 
-using Activation = int8_t;
 constexpr int kTileStrips = 1;
 constexpr int kTileTokens = 4;
 
@@ -192,6 +230,7 @@ ASCEND_OPS_INLINE Uints Dot(Uints sums, const Step& step, const Activation* x) {
 #endif
 
 ASCEND_OPS_INLINE Uints AddExcess(Uints sums, const Step&) { return sums; }
+ASCEND_OPS_INLINE Uints TotalExcess(Uints sums) { return sums; }
 
 #endif
 

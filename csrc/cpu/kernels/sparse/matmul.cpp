@@ -1,12 +1,17 @@
 // The 2:4 sparse int8 matmul, straight from the packed bytes.
 //
-// A task multiplies some tokens by some strips of the weight (see sparse_weight.h), a chunk of
+// A task multiplies some tokens by some strips of the weight (see weight.h), a chunk of
 // blocks at a time, and keeps its int32 sums in the cache.
 
 #include "api/sparse.h"
 #include "cpu/kernels/sparse/weight.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
+
+#if defined(ASCEND_OPS_AVX2) && !defined(ASCEND_OPS_AVX512)
+#define ASCEND_OPS_ONE_TOKEN
+#include "cpu/kernels/sparse/one_token_avx2.h"
+#endif
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 namespace {
@@ -19,6 +24,7 @@ constexpr int kStreamStripsAhead = kSparseBlockRows / kLanes;
 
 // With more tokens, a chunk of a tile's strips is decoded once, into a panel that is half of L1.
 constexpr int kPanelBlocks = Lesser<int>((16 << 10) / sizeof(Step[kBlockSteps][kTileStrips]), 16);
+static_assert(kPanelBlocks * kBlockSteps <= 128, "see TotalExcess");
 static_assert(kPanelBlocks >= kStreamBlocks, "a task's copy of x is sized for a panel");
 
 // A task's sums and its chunk of x stay in L2.
@@ -36,23 +42,45 @@ struct Task {
 };
 
 // Columns past k count as zero, whatever the weight holds there.
+ASCEND_OPS_INLINE void ReadBlock(const SparseMatmulArgs& args, int64_t token, int64_t block,
+                                 int8_t* to) {
+  const int64_t col = block * kSparseBlockCols;
+  const int8_t* from = args.x + token * args.x_pitch + col;
+  if (col + kSparseBlockCols <= args.k) {
+    memcpy(to, from, kSparseBlockCols);
+  } else {
+    memcpy(memset(to, 0, kSparseBlockCols), from, args.k - col);
+  }
+}
+
 void CopyActivations(const SparseMatmulArgs& args, const Task& task, int64_t first_block,
                      int blocks) {
   for (int64_t t = 0; t < task.tokens; ++t) {
     for (int b = 0; b < blocks; ++b) {
-      const int64_t col = (first_block + b) * kSparseBlockCols;
-      const int8_t* from = args.x + (task.first_token + t) * args.x_pitch + col;
-      int8_t block[kSparseBlockCols] = {};
-      if (col + kSparseBlockCols <= args.k) {
-        memcpy(block, from, kSparseBlockCols);
-      } else {
-        memcpy(block, from, args.k - col);
-      }
+      int8_t block[kSparseBlockCols];
+      ReadBlock(args, task.first_token + t, first_block + b, block);
       Activation* to = task.x + (b * task.tokens + t) * kSparseBlockCols;
-      for (int i = 0; i < kSparseBlockCols; ++i) to[i] = block[i] + kActivationOffset;
+      for (int i = 0; i < kSparseBlockCols; i += kStepCols) Encode(to + i, block + i);
     }
   }
 }
+
+#ifdef ASCEND_OPS_ONE_TOKEN
+// False, with nothing done, if the token is not one that DotStrip takes.
+bool MultiplyOneToken(const SparseMatmulArgs& args, Task task, int64_t first_block, int blocks) {
+  TokenBlock x[kStreamBlocks];
+  for (int b = 0; b < blocks; ++b) {
+    int8_t block[kSparseBlockCols];
+    ReadBlock(args, task.first_token, first_block + b, block);
+    if ((x[b] = TokenBlock(block)).HasLowest()) return false;
+  }
+  const SparseWeight weight(args);
+  for (int64_t strip = 0; strip < task.strips; ++strip) {
+    task.sums[strip] += DotStrip(weight, task.first_strip + strip, first_block, blocks, x);
+  }
+  return true;
+}
+#endif
 
 template <int kTokens = kStreamTokens>
 void MultiplyStreaming(SparseWeight weight, Task task, int64_t first_block, int blocks) {
@@ -75,6 +103,7 @@ void MultiplyStreaming(SparseWeight weight, Task task, int64_t first_block, int 
       weight.PrefetchBlock(task.first_strip + strip + kStreamStripsAhead, first_block + b);
       weight.ForEachStep(task.first_strip + strip, first_block + b, use);
     }
+    excess = TotalExcess(excess);
     for (int t = 0; t < kTokens; ++t) task.sums[t * task.strips + strip] += sums[t] - excess;
   }
 }
@@ -136,7 +165,7 @@ void MultiplyByPanels(SparseWeight weight, Task task, int64_t first_block, int b
                              panel.steps[b][s][r] = step;
                            });
       }
-      panel.excess[r] = excess;
+      panel.excess[r] = TotalExcess(excess);
     }
     MultiplyPanel(weight, panel, task);
   }
@@ -172,6 +201,9 @@ void Run(const SparseMatmulArgs& args, const Task& task) {
   memset(task.sums, 0, task.tokens * task.strips * sizeof(Uints));
   for (int64_t first = 0; first < all_blocks; first += chunk) {
     const int blocks = Lesser(chunk, all_blocks - first);
+#ifdef ASCEND_OPS_ONE_TOKEN
+    if (task.tokens == 1 && MultiplyOneToken(args, task, first, blocks)) continue;
+#endif
     CopyActivations(args, task, first, blocks);
     (streaming ? MultiplyStreaming<> : MultiplyByPanels)(SparseWeight(args), task, first, blocks);
   }

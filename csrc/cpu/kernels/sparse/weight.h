@@ -1,4 +1,4 @@
-// Reads a packed 2:4 weight as the Steps of sparse_dot.h.
+// Reads a packed 2:4 weight as the Steps of dot.h.
 #pragma once
 
 #include "api/sparse.h"
@@ -20,13 +20,20 @@ class SparseWeight {
         index_(args.index),
         padded_rows_(CeilDiv(args.n, kSparseBlockRows) * kSparseBlockRows) {}
 
+  // The values and the index of one block of a strip.
+  ASCEND_OPS_INLINE std::pair<const int8_t*, const uint8_t*> Block(int64_t strip,
+                                                                   int64_t block) const {
+    const int64_t row = StoredRow(strip, block);
+    return {packed_ + row * kSparseRowValues, index_ + row * kSparseRowIndexBytes};
+  }
+
   // Calls use(s, step) for each step of one block of a strip.
   template <class Use>
   ASCEND_OPS_INLINE void ForEachStep(int64_t strip, int64_t block, const Use& use) const {
-    const int64_t row = StoredRow(strip, block);
+    const auto stored = Block(strip, block);
     Uints values[kBlockSteps], index[2];
-    LoadTransposed(packed_ + row * kSparseRowValues, values);
-    LoadTransposed(index_ + row * kSparseRowIndexBytes, index);
+    LoadTransposed(stored.first, values);
+    LoadTransposed(stored.second, index);
     // A group's second field counts from column 1. A corrupt 3 wraps round within the group.
     for (Uints& fields : index) fields ^= 0x44444444 | (fields & 0x44444444) << 1;
 #pragma GCC unroll 8
