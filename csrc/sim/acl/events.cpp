@@ -1,4 +1,5 @@
 // Events, and graphs, which other streams join by waiting for an event.
+#include <cstdio>
 #include <utility>
 
 #include "sim/acl/state.h"
@@ -141,6 +142,16 @@ aclError aclmdlRIExecuteAsync(aclmdlRI handle, aclrtStream stream) {
     Submit(*CurrentCardsStream(stream), [graph] {
       for (const Work& work : graph->work) work();
     });
+  });
+}
+
+aclError aclmdlRIDebugJsonPrint(aclmdlRI graph, const char* path, uint32_t) {
+  return Guarded(__func__, [&] {
+    const size_t tasks = state.graphs[graph]->work.size();
+    std::FILE* file = std::fopen(path, "w");
+    Require(file, "the file cannot be written");
+    std::fprintf(file, "{\"tasks\": %zu}\n", tasks);
+    Require(std::fclose(file) == 0, "the file cannot be written");
   });
 }
 

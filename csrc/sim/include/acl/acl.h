@@ -133,6 +133,8 @@ aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode);
 aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status, aclmdlRI* graph);
 aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* graph);
 aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream);
+// Writes the number of its tasks, which is all that the stand-in knows of them.
+aclError aclmdlRIDebugJsonPrint(aclmdlRI graph, const char* path, uint32_t flags);
 aclError aclmdlRIDestroy(aclmdlRI graph);
 
 #pragma GCC visibility pop
