@@ -32,15 +32,7 @@ VARIABLES = {
     "VIRTUAL_CARD": "1",
 }
 # libtorch_npu.so opens these too. They are empty, and lead on to libascendcl.so.
-OTHER_LIBRARIES = (
-    "acl_op_compiler",
-    "hccl",
-    "hcomm",
-    "ge_runner",
-    "graph",
-    "acl_tdt_channel",
-    "mspti",
-)
+OTHER_LIBRARIES = "acl_op_compiler acl_tdt_channel ge_runner graph hccl hcomm mspti opapi"
 
 MODEL_HEADERS = build.CSRC / "sim/include"
 COMPILER_SOURCES = HERE / "bisheng.py", MODEL_HEADERS, build.ROOT / "python/ops/_jit/translate.py"
@@ -142,7 +134,7 @@ def _build_runtime():
         )
         model = f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lascend_ops_model"
         _run(*shared, *sources, *defines, *model, "-o", f"{partial}/libascendcl.so")
-        for name in OTHER_LIBRARIES:
+        for name in OTHER_LIBRARIES.split():
             _run(*shared, f"-L{partial}", "-lascendcl", "-o", f"{partial}/lib{name}.so")
         for library in Path(partial).iterdir():
             library.replace(folder / library.name)

@@ -29,6 +29,7 @@ _KEPT = {
     *("get_npu_format", "get_storage_size", "empty_with_format", "unsafe_empty_with_format"),
 }
 _TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_UPDATES = {aten.add_.Tensor, aten.mul_.Tensor, aten.fill_.Scalar, aten.zero_.default}
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}  # They cannot be rehearsed on zeros.
 # The host has to wait for these, as on a card; the last because they use the CPU's generator.
 _AT_ONCE = {
@@ -82,6 +83,9 @@ def run(op, *args, **kwargs):
         kwargs["generator"] = _on_host(generator)
     if at_once := _needs_values(op, args):
         card_runtime.wait(card)
+    elif op in _UPDATES and args[0].numel() > 1 << 20:  # Too costly to rehearse.
+        _defer(op, card, args, kwargs, [View(args[0])] * 2)
+        return args[0]
 
     # A rehearsal on the CPU gives shapes and errors. It runs on zeros, unless it needs the values.
     with card_runtime.plain_torch():
@@ -104,17 +108,21 @@ def run(op, *args, **kwargs):
     targets = [View(tensor) for tensor in _tensors(result, written)]
     if at_once:
         values = _tensors(trial, [doubles[id(tensor)] for tensor in written])
-        work = functools.partial(_store, targets, values)
+        card_runtime.submit(str(op), card, functools.partial(_store, targets, values))
     else:
-        places = tree_map_only(Tensor, _place, (args, kwargs))
-        work = functools.partial(_compute, op, places, targets)
-    card_runtime.submit(str(op), card, work)
+        _defer(op, card, args, kwargs, targets)
     return result
 
 
-def _compute(op, places, targets):
-    args, kwargs = tree_map_only(View, View.read, places)
-    _store(targets, _tensors(op(*args, **kwargs), _written(op, args, kwargs)))
+def _defer(op, card, args, kwargs, targets):
+    """`targets` take the op's results, and then the arguments that it writes."""
+    places = tree_map_only(Tensor, _place, (args, kwargs))
+
+    def work():
+        args, kwargs = tree_map_only(View, View.read, places)
+        _store(targets, _tensors(op(*args, **kwargs), _written(op, args, kwargs)))
+
+    card_runtime.submit(str(op), card, work)
 
 
 def _store(targets, values):
