@@ -32,7 +32,11 @@ def _prepare(op: str, shapes: list[tuple[int, int]], device: torch.device) -> Co
 
 
 CASES = [
-    Case(f"call {op} {name}", partial(_prepare, op, shapes))
+    Case(
+        f"call {op} {name}",
+        partial(_prepare, op, shapes),
+        {"torch": 1 / 5 if len(shapes) == 1 else 1 / 8},
+    )
     for op in _OPS
     for name, shapes in _SHAPES.items()
 ]

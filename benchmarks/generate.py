@@ -46,7 +46,8 @@ CASES = [
     Case(
         f"generate {_NEW_TOKENS} tokens with SmolLM2 after {tokens}",
         partial(_prepare, tokens),
-        devices=("cpu",),
+        {"sdpa": target},
+        ("cpu",),
     )
-    for tokens in (32, 2048)
+    for tokens, target in ((32, 1.0), (2048, 1.1))
 ]

@@ -63,7 +63,7 @@ def _training(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) 
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _FORWARD_TARGETS = {
-    (1024, 1024): {"torch.compile": 2.5, "eager": 5.0},
+    (1024, 1024): {"torch.compile": 3.0},
     (128, 512): {"torch.compile": 1.8},
     (8, 64): {"eager": 1.0},
 }

@@ -84,8 +84,13 @@ _TARGETS = {(1, 11008, 4096): 1.3, (16, 11008, 4096): 1.0, (512, 11008, 4096): 0
 
 CASES = [
     *(
-        Case(f"sparse layer M=1 N={n} K={k}", partial(_layer, n, k), devices=("cpu",))
-        for n, k in ((1536, 576), (576, 1536), (4096, 4096))
+        Case(
+            f"sparse layer M=1 N={n} K={k}",
+            partial(_layer, n, k),
+            {"dynamic int8 Linear": target},
+            ("cpu",),
+        )
+        for n, k, target in ((1536, 576, 1.0), (576, 1536, 1.0), (4096, 4096, 1.3))
     ),
     *(
         Case(

@@ -138,9 +138,8 @@ def main() -> int:
     model.set_attn_implementation("sdpa")
     same = 0
     for text, prompt, request in zip(options.prompts, prompts, requests, strict=True):
-        print(
-            f"> {text}\n{tokenizer.decode(request.tokens[len(prompt) :], skip_special_tokens=True)}\n"
-        )
+        answer = request.tokens[len(prompt) :]
+        print(f"> {text}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
         inputs = torch.tensor([prompt], device=model.device)
         expected = model.generate(
             inputs,

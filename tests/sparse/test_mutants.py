@@ -14,6 +14,13 @@ def sparse_tests():
 
 # name: the arguments of assert_caught
 MUTANTS = {
+    "the launch and the marker disagree": (
+        "sparse/sparse.asc",
+        "launch.mixed = true;",
+        "",
+        sparse_tests,
+        violation("launch"),
+    ),
     "a vector core does not wait for the cube": (
         "sparse/vector.h",
         "    if (step.first) SlotFilled(tile.slot).Wait();\n",

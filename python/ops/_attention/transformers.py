@@ -190,7 +190,7 @@ def _weights(
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
     if mask is not None:
-        scores = _add_bias(mask, scores)
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     return scores.softmax(3)[..., : key.shape[2]].to(query.dtype)

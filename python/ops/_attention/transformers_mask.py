@@ -56,7 +56,7 @@ class LazyMask(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
-    def values(self) -> Tensor:  # type: ignore[override]
+    def values(self) -> Tensor:
         if self.filled is None:
             batch, _, queries, keys = self.shape
             self.filled = _additive(

@@ -164,7 +164,8 @@ class _Backward(FollowsBackend):
         return empty(x, x.shape, x.dtype), empty(x, shape, dtype), empty(x, shape, dtype)
 
     def reference(self, call: Call) -> Outputs:
-        grad_x, *grad_state = Step(*call[:3], call.layout, call.valid_cols).gradients(
+        step = Step(call.x, call.in_sum, call.in_max, call.layout, call.valid_cols)
+        grad_x, *grad_state = step.gradients(
             call.grad_y, call.grad_sum, call.grad_max, call.grad_exp_max, call.grad_tile_max
         )
         stateless = call.in_sum is None

@@ -95,7 +95,7 @@ def _convert(name: str, dense: Any, prune: bool) -> Sparse4to2Linear:
 def _as_linear(conv: Any) -> nn.Linear:
     if type(conv).forward is not _imported("transformers.pytorch_utils", "Conv1D").forward:
         raise TypeError(f"{type(conv)} has a forward of its own")
-    linear = nn.Linear(*conv.weight.shape, device="meta")
+    linear = nn.Linear(conv.nx, conv.nf, device="meta")
     linear.weight, linear.bias = nn.Parameter(conv.weight.detach().T), conv.bias
     return linear.train(conv.training)
 
@@ -112,7 +112,7 @@ def _imported(module: str, name: str) -> Any:
 def _check_weight_is_unread(model: nn.Module, name: str) -> None:
     *path, attribute = name.split(".")
     for depth in range(len(path) + 1):
-        ancestor = type(model.get_submodule(".".join(path[:depth])))
+        ancestor: Any = type(model.get_submodule(".".join(path[:depth])))
         if attribute in _weights_read_by(ancestor):
             raise ValueError(
                 f"{_OP}: layer {name!r} cannot be converted, because {ancestor.__name__} reads its "

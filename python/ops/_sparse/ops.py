@@ -83,7 +83,7 @@ class Unpack(_FormatOperator):
         return call.packed.new_empty((call.n, call.k))
 
     def reference(self, call: Call) -> Tensor:
-        return stored.unpack(*call, torch.int8)
+        return stored.unpack(call.packed, call.index, call.n, call.k, torch.int8)
 
 
 @register

@@ -98,7 +98,7 @@ ASCEND_OPS_INLINE VectorOf<T> CombineRows(const T* x, int64_t pitch, int64_t row
               op(op(row(4), row(5)), op(row(6), row(7))));
   }
   VectorOf<T> result = row(0);
-  for (int64_t i = 1; i < rows; ++i) result = op(result, row(i));
+  while (--rows > 0) result = op(result, Load(x += pitch, lanes));
   return result;
 }
 
