@@ -162,6 +162,7 @@ def test_second_derivative_when_only_value_needs_gradients():
     )
 
 
+@pytest.mark.backends("reference", "cpu", "sim")  # The oracle needs float64.
 def test_torch_func_and_forward_mode(device):
     q, k, v = qkv(device=device)
     masks, slope = torch.rand(3, 11, 13, device=device) > 0.3, torch.randn(4, device=device)

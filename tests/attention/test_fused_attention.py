@@ -14,7 +14,7 @@ from torch_ascend_ops import flash_attention
 from torch_ascend_ops._attention import ops
 from torch_ascend_ops._attention.problem import Problem
 
-from .oracle import assert_matches, check, qkv
+from .oracle import assert_matches, check, oracle, qkv
 from .problems import check_problem, formula, fused, make_problem, random_problem, results
 
 EVERY_GRADIENT = ("query", "key", "value", "sinks", "mask", "alibi_slopes")
@@ -165,7 +165,24 @@ def test_a_repeated_call_reads_its_own_tensors(backend):
     p = Problem(**make_problem([1], [4]), key_ends=ints(4))
     ops.fused_attention(p)
     with pytest.raises(ValueError, match="got 0 to 5 for sequence 0"):
-        ops.fused_attention(p._replace(key_ends=ints(5)))
+        ops.fused_attention(p.replace(key_ends=ints(5)))
+
+
+def test_a_repeated_call_is_not_taken_for_a_like_one():
+    q, k, v = qkv(5, 5, 4, 2)
+    flash_attention(q, k, k, is_causal=True, enable_gqa=True, q_offset=1)
+    for change in ({}, {"q_offset": 2}, {"is_causal": False}, {"scale": 1.0}, {"window": 2}):
+        options = {"is_causal": True, "enable_gqa": True, "q_offset": 1} | change
+        for value in (k.flip(2), k.mT.contiguous().mT, v):
+            actual = flash_attention(q, k, value, return_lse=True, **options)
+            assert_matches(actual, oracle(q, k, value, **options))
+    with pytest.raises(TypeError, match="q_offset must be an int"):
+        flash_attention(q, k, k, is_causal=True, enable_gqa=True, q_offset=1.0)
+    with pytest.raises(ValueError, match="without enable_gqa"):
+        flash_attention(q, k, k, is_causal=True, q_offset=1)
+    with torch.autocast("cpu"):
+        out = flash_attention(q, k, k, is_causal=True, enable_gqa=True, q_offset=1)
+    assert out.dtype == torch.bfloat16
 
 
 def test_whoever_watches_sees_the_op():

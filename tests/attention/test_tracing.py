@@ -24,7 +24,7 @@ def ints(*values):
 
 
 def windowed(attention, q, k, v, **options):
-    options |= {"enable_gqa": True, "is_causal": True, "window": 9, "softcap": 3.0}
+    options = {"enable_gqa": True, "is_causal": True, "window": 9, "softcap": 3.0, **options}
     return attention(q, k, v, q_offset=k.size(2) - q.size(2), **options)
 
 

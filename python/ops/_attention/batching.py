@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.operator import Call, Operator, batch_first
-from .problem import Problem
+from .problem import NAMES, Problem
 
 # The arguments with a row for each batch entry. Of the first two, one row may serve all.
 _BROADCAST = ("mask", "alibi_slopes")
@@ -45,7 +45,7 @@ def vmap_rule(operator: Operator, size: int, dims: Call, call: Call, results: in
 
 def _folds(dims: Call, entry: Call) -> bool:
     """Whether vmap's axis can join the batch axis, without repeating keys or a mask."""
-    p = Problem(*entry[: len(Problem._fields)])
+    p = Problem(*entry[: len(NAMES)])
     if dims.sinks is not None or any(getattr(entry, f"{x}_grad", 0) for x in ("mask", "alibi")):
         return False
     if not (p.query_bounds is None and p.key_bounds is None and p.block_table is None):

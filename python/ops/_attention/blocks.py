@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from .problem import Problem
+from .sequences import to_list
 from .strips import Strip, broadcast_index, pieces, positions
 from .tile import Index
 
 HIDDEN, PARTIAL, FULL = 0, 1, 2
 _LEAST = 128  # Smaller blocks are pooled: each tile costs a few calls of torch.
+_SHORT_RUN = 3  # Masking this many blocks needlessly costs less than one more tile.
 
 
 class Blocks:
@@ -36,13 +38,17 @@ class Blocks:
             return None
         states = self.states[broadcast_index(self.states.shape, index[:2])]
         for axis, size in enumerate(self.size, 2):
-            states = states.index_select(axis, positions(index[axis], states) // size)
+            first = index[axis].start // size
+            if index[axis].stop <= (first + 1) * size:
+                states = states.narrow(axis, first, 1)
+            else:
+                states = states.index_select(axis, positions(index[axis], states) // size)
         return (states == FULL) | ((states == PARTIAL) & self.mask_of_tile(index))
 
     def strips(self, p: Problem, most_scores: int) -> list[Strip]:
         """Each tile is a run of visible blocks. On a card, reading them waits."""
         height, width = [size * max(_LEAST // size, 1) for size in self.size]
-        states = self._pooled(p.groups, height // self.size[0], width // self.size[1]).tolist()
+        states = to_list(self._pooled(p.groups, height // self.size[0], width // self.size[1]))
         batches = pieces(0, p.sequences, p.sequences if len(states) == 1 else 1)
         key_heads = p.key.shape[1]
         head_runs = pieces(0, key_heads, key_heads if len(states[0]) == 1 else 1)
@@ -56,8 +62,8 @@ class Blocks:
                 for top, row in zip(pieces(0, p.query.shape[2], height), by_row, strict=True):
                     strip, stop = Strip(batch, head_run, top, []), 0
                     corner = tuple(part.start for part in strip.queries(p))
-                    for state, run in itertools.groupby(row):
-                        start, stop = stop, min(stop + width * len(list(run)), p.slots)
+                    for state, blocks in _runs(row):
+                        start, stop = stop, min(stop + width * blocks, p.slots)
                         tiles = pieces(start, stop, most) if state != HIDDEN else []
                         strip.tiles.extend(tiles)
                         if state == FULL:
@@ -77,6 +83,21 @@ class Blocks:
             for sign in (1, -1)
         ]
         return torch.where(most == least, most, PARTIAL).int()
+
+
+def _runs(row: list[int]) -> list[tuple[int, int]]:
+    """(state, number of blocks). A short run of full blocks joins the partial ones beside it."""
+    runs: list[tuple[int, int]] = []
+    for state, run in itertools.groupby(row):
+        blocks = len(list(run))
+        if runs and _joins(state, blocks) and _joins(*runs[-1]):
+            state, blocks = PARTIAL, blocks + runs.pop()[1]
+        runs.append((state, blocks))
+    return runs
+
+
+def _joins(state: int, blocks: int) -> bool:
+    return state == PARTIAL or (state == FULL and blocks <= _SHORT_RUN)
 
 
 def _listed(counts: Tensor, indices: Tensor, cols: int) -> Tensor:

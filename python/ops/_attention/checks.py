@@ -22,7 +22,7 @@ def check_problem(p: Problem) -> None:
     query, key, value = p.query, p.key, p.value
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
-        raise shape_error(OP, "query, key and value must be [batch, heads, tokens, width]", *p[:3])
+        raise shape_error(OP, "query, key and value must be [batch, heads, tokens, width]", *p.qkv)
     dtype = query.dtype
     if not (dtype in FLOATS and key.dtype is value.dtype is dtype):
         check_dtype(OP, "query", query, FLOATS)
@@ -90,7 +90,7 @@ def check_size(p: Problem) -> None:
 
 
 def _check_ranges(p: Problem) -> None:
-    query, key, value = p[:3]
+    query, key, value = p.qkv
     if p.query_bounds is not None:
         check_beside(OP, "query_bounds", p.query_bounds, query, _INDEX)
         if p.query_bounds.dim() != 1 or p.query_bounds.shape[0] == 0:
@@ -116,7 +116,7 @@ def _check_ranges(p: Problem) -> None:
             got = list(p.block_table.shape)
             raise ValueError(f"{OP}: block_table must have shape [{count}, pages], got {got}")
     elif key.shape[0] != count:
-        raise shape_error(OP, f"key must have a batch entry for each of {count} sequences", *p[:3])
+        raise shape_error(OP, f"key must have a batch entry for each of {count} sequences", *p.qkv)
 
 
 def _check_broadcast(

@@ -10,19 +10,20 @@ from __future__ import annotations
 import array
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._runtime.backend import cpu_backend
 from .._runtime.launch import LAUNCHERS
 from .._runtime.layout import Dense
 from .._runtime.libraries import loaded
 from .._runtime.structs import by_name
-from .._runtime.torch_private import empty_on_cpu
+from .._runtime.torch_private import empty_on_cpu, nothing_intercepts
 from . import native
 from .checks import check_problem
-from .problem import TENSORS, Problem
+from .problem import NAMES, Problem
 from .sequences import read_spans
 
 
@@ -38,21 +39,30 @@ _MOST_PLANS = 64
 _plans: dict[Any, _Plan | None] = {}
 
 
-def attend(p: Problem, tensors: list[Tensor]) -> tuple[Tensor, Tensor] | None:
-    """Takes the problem's tensors, which are plain. None if the call has to go to the op."""
-    signature = [None if t is None else (t.shape, t.stride(), t.dtype) for t in p[:TENSORS]]
-    key = *signature, p[TENSORS:]
+def is_open(tensors: Sequence[Tensor]) -> bool:
+    return nothing_intercepts(tensors) and cpu_backend(tensors[0]) == "cpu"
+
+
+def attend(
+    tensors: Sequence[Tensor], options: Hashable, problem: Callable[[], Problem]
+) -> tuple[Tensor, Tensor] | None:
+    """out and lse, or None if the call has to go to the op. The way must be open.
+
+    `problem` checks the call and states it. It must depend only on `options` and on the tensors'
+    shapes, strides and types, since it is not called again for those.
+    """
+    key = options, *[(t.shape, t.stride(), t.dtype) for t in tensors]
     try:
         plan = _plans[key]
     except KeyError:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        plan = _plans[key] = _make_plan(p)
+        plan = _plans[key] = _make_plan(problem(), tensors)
     if plan is None:
         return None
     words, places, out_like, lse_like, ragged = plan
     if ragged:
-        read_spans(p)
+        read_spans(problem())
     results = empty_on_cpu(*out_like), empty_on_cpu(*lse_like)
     words, used = words[:], (*tensors, *results)
     for place, tensor in zip(places, used, strict=True):
@@ -63,14 +73,16 @@ def attend(p: Problem, tensors: list[Tensor]) -> tuple[Tensor, Tensor] | None:
     return results
 
 
-def _make_plan(p: Problem) -> _Plan | None:
-    """None if the kernel does not serve the problem, or needs a copy of one of its tensors."""
+def _make_plan(p: Problem, tensors: Sequence[Tensor]) -> _Plan | None:
+    """None if the kernel does not serve the problem, or needs anything but these very tensors."""
+    inputs = {name: t for name, t in zip(NAMES, p.tensors, strict=False) if t is not None}
+    if p.query.dim() != 4 or list(map(id, inputs.values())) != list(map(id, tensors)):
+        return None
     check_problem(p)
     if not native.serves("cpu", p):
         return None
     given: dict[str, Any] = {}
     out, lse = native.launch(given.update, p)
-    inputs = {name: t for name, t in zip(p._fields, p[:TENSORS], strict=False) if t is not None}
     if any(given[name].data_ptr() != tensor.data_ptr() for name, tensor in inputs.items()):
         return None
     pack, places = _layout()

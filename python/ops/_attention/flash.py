@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS
+from .._runtime.torch_private import any_autocast_enabled
+from . import direct
 from .checks import broadcasts, check_beside
 from .inputs import (
     as_batch,
@@ -30,6 +32,7 @@ from .tile import Index, Mods
 ScoreMod = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _OP = "flash_attention"
+_PLAIN = frozenset((type(None), bool, int, float))
 
 
 def flash_attention(
@@ -68,6 +71,37 @@ def flash_attention(
         `out`, `[..., Hq, L, Ev]`, or `(out, lse)`. A row that sees no key gives `out = 0`,
         `lse = -inf` and zero gradients.
     """
+    tensors, result = (query, key, value), None
+    options: Any = is_causal, scale, enable_gqa, q_offset, window, softcap
+    if (
+        attn_mask is sinks is score_mod is None
+        and type(query) is type(key) is type(value) is Tensor
+        and is_zero(dropout_p)
+        and direct.is_open(tensors)
+        and not any_autocast_enabled()
+        and _PLAIN.issuperset(types := tuple(map(type, options)))  # 1 equals 1.0 and True.
+    ):
+        result = direct.attend(tensors, (options, types), lambda: _problem(*tensors, *options))
+    if result is None:
+        p = _problem(*tensors, *options, attn_mask, sinks)
+        result = _attend(p, dropout_p, score_mod, q_offset)
+    return result if return_lse else result[0]
+
+
+def _problem(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    q_offset: int,
+    window: Any,
+    softcap: float | None,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Problem:
+    """Its tensors have one rank, which need not be 4."""
     query, key, value = prepare(_OP, query, key, value, enable_gqa)
     if scale is not None:
         scale = check_number(_OP, "scale", scale)
@@ -79,29 +113,23 @@ def flash_attention(
     first, last = (None, None) if window is None else _read_window(window, q_offset, is_causal)
     if is_causal:
         last = q_offset
-    if attn_mask is not None:
-        attn_mask, last = _read_mask(attn_mask, query, key.shape[-2], last)
-
-    p = Problem(
-        query, key, value, attn_mask, sinks, scale=scale, min_diagonal=first, max_diagonal=last,
-        softcap=softcap,
-    )  # fmt: skip
-    result = _attend(p, dropout_p, score_mod, q_offset)
-    return result if return_lse else result[0]
+    if mask is not None:
+        mask, last = _read_mask(mask, query, key.shape[-2], last)
+    tensors = query, key, value, mask, sinks
+    return Problem(*tensors, scale=scale, min_diagonal=first, max_diagonal=last, softcap=softcap)
 
 
 def _attend(
     p: Problem, dropout_p: float, score_mod: ScoreMod | None, q_offset: int
 ) -> tuple[Tensor, Tensor]:
-    """Takes tensors of any one rank."""
     shape = p.query.shape
     if len(shape) != 4:
         if len(shape) > 4 and score_mod is None and shape[0] and not _batch_axes_merge(p):
             entries = [_attend(_entry(p, i), dropout_p, None, q_offset) for i in range(shape[0])]
             return torch.stack([out for out, _ in entries]), torch.stack([x for _, x in entries])
-        p = p.with_tensors(*[None if t is None else as_batch(t, shape) for t in p[:4]])
+        p = p.with_tensors(*[None if t is None else as_batch(t, shape) for t in p.tensors[:4]])
     if not is_zero(dropout_p):
-        p = p._replace(**dropout_options(_OP, dropout_p, p.query))
+        p = p.replace(**dropout_options(_OP, dropout_p, p.query))
     if score_mod is None:
         out, lse = fused_attention(p)
     else:
@@ -114,7 +142,7 @@ def _attend(
 def _batch_axes_merge(p: Problem) -> bool:
     """False if one batch axis would need copies of keys, values or the mask."""
     sizes = p.query.shape[:-3]
-    for tensor in p[1:4]:
+    for tensor in p.tensors[1:4]:
         if tensor is not None:
             shared = [
                 tensor.shape[i] == 1 or tensor.stride(i) == 0 for i, n in enumerate(sizes) if n > 1
@@ -125,7 +153,7 @@ def _batch_axes_merge(p: Problem) -> bool:
 
 
 def _entry(p: Problem, index: int) -> Problem:
-    return p.with_tensors(*[t if t is None else t[index % t.shape[0]] for t in p[:4]])
+    return p.with_tensors(*[t if t is None else t[index % t.shape[0]] for t in p.tensors[:4]])
 
 
 def _attend_with_score_mod(
@@ -133,6 +161,7 @@ def _attend_with_score_mod(
 ) -> tuple[Tensor, Tensor]:
     _check_score_mod(score_mod)
     fix_sizes(p)
+    q_offset = check_integer(_OP, "q_offset", q_offset)
 
     def modify(scores: Tensor, index: Index, run: Callable[..., Any]) -> Tensor:
         # A copy, which score_mod may write to.

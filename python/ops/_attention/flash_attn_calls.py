@@ -122,12 +122,12 @@ def varlen(
     sequences = cu_seqlens_q.shape[0] - 1
     check_shape(op, "cu_seqlens_k", cu_seqlens_k, q, (sequences + 1,), INDEX)
     if block_table is None:
-        p = options.problem(q[None], k[None], v[None], sequences)._replace(key_bounds=cu_seqlens_k)
+        p = options.problem(q[None], k[None], v[None], sequences).replace(key_bounds=cu_seqlens_k)
     else:
         _check_table(op, block_table, q, sequences)
         p = options.problem(q[None], k, v, sequences)
-        p = p._replace(key_ends=cu_seqlens_k[1:] - cu_seqlens_k[:-1], block_table=block_table)
-    out, lse = fused_attention(p._replace(query_bounds=cu_seqlens_q))
+        p = p.replace(key_ends=cu_seqlens_k[1:] - cu_seqlens_k[:-1], block_table=block_table)
+    out, lse = fused_attention(p.replace(query_bounds=cu_seqlens_q))
     out = out.squeeze(0).transpose(0, 1)
     return (out, lse.squeeze(0), None) if return_lse else out
 
@@ -164,7 +164,7 @@ def cached(
     elif k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     p = options.problem(q, k_cache, v_cache, batch)
-    return p._replace(key_begins=leftpad, key_ends=lengths, block_table=table)
+    return p.replace(key_begins=leftpad, key_ends=lengths, block_table=table)
 
 
 def appended(
@@ -199,7 +199,7 @@ def appended(
     ends = torch.ops.ascend._append_to_cache_.default(
         k_cache, v_cache, k, v, lengths, p.key_begins, p.block_table, limit
     )
-    return p._replace(query=q, key_ends=ends)
+    return p.replace(query=q, key_ends=ends)
 
 
 def _check_table(op: str, table: Tensor, q: Tensor, sequences: int) -> None:

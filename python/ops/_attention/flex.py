@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._runtime import torch_private as private
 from .blocks import Blocks
@@ -65,7 +67,8 @@ def flex_attention(
     if (score_mod is None and block_mask is None) or 0 in (*query.shape[:3], key.shape[2]):
         result = fused_attention(p)
     else:
-        result = _attend(p, score_mod, block_mask)
+        with _IndexByTensors() if compiling else nullcontext():  # No checkpoint may enter a mode.
+            result = _attend(p, score_mod, block_mask)
     return result if return_lse else result[0]
 
 
@@ -74,11 +77,11 @@ def _attend(p: Problem, score_mod: Any, block_mask: Any) -> tuple[Tensor, Tensor
 
     def modify(scores: Tensor, index: Index, run: Callable[..., Any]) -> Tensor:
         # A copy, which score_mod may write to.
-        modified = run(_over_tile(score_mod, 1), scores.clone(), *_indices(index, scores))
+        modified = run(_over_tile, score_mod, _indices(index, scores), scores.clone())
         return checked_scores(_OP, modified, scores)
 
     def mask_of_tile(index: Index) -> Tensor:
-        visible = _over_tile(block_mask.mask_mod, 0)(*_indices(index, block_mask.kv_indices))
+        visible = _over_tile(block_mask.mask_mod, _indices(index, block_mask.kv_indices))
         if visible.dtype != torch.bool or visible.dim() != 4:
             raise TypeError(
                 f"{_OP}: mask_mod must return one bool, "
@@ -91,7 +94,7 @@ def _attend(p: Problem, score_mod: Any, block_mask: Any) -> tuple[Tensor, Tensor
     mods = Mods(None if score_mod is None else modify)
     if block_mask is not None:
         blocks = Blocks(block_mask, mask_of_tile)
-        mods = mods._replace(visible=blocks.visible)
+        mods.visible = blocks.visible
         if private.can_read(blocks.states):
             # A kernel holds no tile of scores, so only the mask's size limits its part.
             budget = score_budget(p) << (5 if by_kernels(p, mods) else 0)
@@ -103,11 +106,30 @@ def _indices(index: Index, like: Tensor) -> list[Tensor]:
     return [positions(part, like) for part in index]
 
 
-def _over_tile(mod: Callable[..., Tensor], leading: int) -> Callable[..., Any]:
-    """Maps a function of `leading` scores and four indices over a tile and its four ranges."""
-    for axis in (3, 2, 1, 0):
-        mod = torch.vmap(mod, (0,) * leading + tuple(0 if i == axis else None for i in range(4)))
-    return mod
+def _over_tile(mod: Any, ranges: list[Tensor], *scores: Tensor, chosen: Any = ()) -> Tensor:
+    """Maps a function of one score, if there are any, and its four indices over a tile.
+
+    Each level is given only what it maps over, which halves vmap's own time.
+    """
+    if not ranges:
+        with nullcontext() if torch.compiler.is_dynamo_compiling() else _IndexByTensors():
+            return mod(*scores, *chosen)
+
+    def for_one(index: Tensor, *scores: Tensor) -> Tensor:
+        return _over_tile(mod, ranges[1:], *scores, chosen=(*chosen, index))
+
+    return torch.vmap(for_one)(ranges[0], *scores)
+
+
+class _IndexByTensors(TorchFunctionMode):
+    """torch 2.7 reads an index without axes as a number, which vmap refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if indices and all(isinstance(i, Tensor) and i.dtype != torch.bool for i in indices):
+                return torch.ops.aten.index.Tensor(args[0], list(indices))
+        return func(*args, **kwargs or {})
 
 
 def _check_block_mask(block_mask: Any, p: Problem) -> None:

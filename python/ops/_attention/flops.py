@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .._runtime.torch_private import has_values
-from .problem import Problem
+from .problem import NAMES, Problem
 from .sequences import read_spans
 
 
@@ -25,7 +25,7 @@ def count_flops(name: str, per_key_column: int, per_value_column: int) -> None:
     """Registers an op, with the number of its matmuls over each width."""
 
     def formula(*args: Any, out_val: Any = None, **kwargs: Any) -> int:
-        p = Problem(*args[: len(Problem._fields)])
+        p = Problem(*args[: len(NAMES)])
         columns = per_key_column * p.key.shape[3] + per_value_column * p.value.shape[3]
         return 2 * _scores(p) * columns
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def fix_sizes(p: Problem) -> None:
     if torch.compiler.is_compiling():
         # The loops are unrolled for one length anyway, and symbolic heads and widths make every
         # view slow to trace. Reading a size as an index fixes it.
-        for tensor in p[:3]:
+        for tensor in p.qkv:
             for size in tensor.shape[1:]:
                 operator.index(size)
     check_size(p)
@@ -50,7 +51,7 @@ def attend_modified(op: str, p: Problem, strips: list[Strip], mods: Mods) -> tup
     """out and lse, whose backward recomputes the tiles."""
     with without_autocast(p.query):
         if is_traced():
-            out, lse, _ = attend(p, strips, mods._replace(tracked=True))
+            out, lse, _ = attend(p, strips, Mods(mods.score, mods.visible, tracked=True))
         else:
             out, lse = _attend_eagerly(op, p, strips, mods)
     return out.to(p.query.dtype), lse
@@ -67,10 +68,10 @@ def _attend_eagerly(op: str, p: Problem, strips: list[Strip], mods: Mods) -> tup
     watched = _swapping(mods, capture) if torch.is_grad_enabled() else mods
     with torch.no_grad():
         result = (parts.attend if by_kernels(p, mods) else attend)(p, strips, watched)
-    inputs = *p[:_INPUTS], *captured.values()
+    inputs = *p.tensors[:_INPUTS], *captured.values()
     if not (torch.is_grad_enabled() and private.any_requires_grad(*inputs)):
         return result.out.detach(), result.lse.detach()  # A view made under no_grad is frozen.
-    return _Recompute.apply((op, p[_INPUTS:], strips, mods), result, *inputs)
+    return _Recompute.apply((op, p.tensors[_INPUTS:] + p.options, strips, mods), result, *inputs)
 
 
 def by_kernels(p: Problem, mods: Mods) -> bool:
@@ -105,7 +106,7 @@ class _Recompute(torch.autograd.Function):
             unread.discard(id(tensor))
             return stand_ins.get(id(tensor), tensor)
 
-        mods = _swapping(mods, stand_in)._replace(tracked=tracked)
+        mods = replace(_swapping(mods, stand_in), tracked=tracked)
         with choose(ctx.backend), private.no_autocast():
             if tracked:
                 with torch.enable_grad():
@@ -198,7 +199,7 @@ def _check_replay(op: str, lost_tensor: bool, before: Tensor, after: Tensor) -> 
 
 def _swapping(mods: Mods, swap: Callable[[Tensor], Tensor]) -> Mods:
     """Makes score_mod read `swap(t)` for each tensor t that requires grad."""
-    return mods._replace(run=functools.partial(_run_swapping, swap))
+    return replace(mods, run=functools.partial(_run_swapping, swap))
 
 
 def _run_swapping(swap: Callable[[Tensor], Tensor], score_mod: Any, *args: Tensor) -> Any:

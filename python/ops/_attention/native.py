@@ -65,7 +65,7 @@ def launch(
     kernel: Callable[..., None], p: Problem, outputs: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
     """Passes an AttentionProblem, out and lse."""
-    query, key, value, mask, sinks, slopes, q_bounds, k_bounds, begins, ends, table = p[:11]
+    query, key, value, mask, sinks, slopes, q_bounds, k_bounds, begins, ends, table = p.tensors[:11]
     batch, heads, query_tokens, width = query.shape
     key_batch, key_heads, key_tokens, value_width = value.shape
     dtype, table_width = query.dtype, 1 if table is None else table.shape[1]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._runtime import torch_private as private
-from .._runtime.backend import CPU_BACKENDS, choose, cpu_backend
+from .._runtime.backend import CPU_BACKENDS, choose
 from .._runtime.operator import (
     Call,
     FollowsBackend,
@@ -27,13 +27,13 @@ from .batching import vmap_rule
 from .checks import check_backward, check_problem, check_size
 from .flops import count_flops
 from .loop import Attended, attend, attend_backward, sinks_gradient
-from .problem import ARGUMENTS, DIFFERENTIABLE, TENSORS, Gradients, Problem
+from .problem import ARGUMENTS, DIFFERENTIABLE, NAMES, TENSORS, Gradients, Problem
 from .sequences import into_pages
 from .strips import cut, tile_shape
 from .tile import Mods
 
 Outputs = tuple[Tensor, ...]
-_COUNT = len(Problem._fields)
+_COUNT = len(NAMES)
 _COARSE = 1 << 14  # From here on, float32 leaves lse less than 9 bits of log(sum).
 
 
@@ -75,7 +75,7 @@ class FusedAttention(ReportsBackend, _Forward):
         mask_grad, sinks_grad, alibi_grad = ctx.needs_input_grad[3:DIFFERENTIABLE]
         result = Gradients(
             *torch.ops.ascend.fused_attention_backward.default(
-                *p, out, lse, backend, grad_out, grads[1], mask_grad, alibi_grad
+                *p.tensors, *p.options, out, lse, backend, grad_out, grads[1], mask_grad, alibi_grad
             )
         )
         grad_sinks = sinks_gradient(tensors[4], lse, result.delta) if sinks_grad else None
@@ -111,9 +111,9 @@ class FusedAttentionBackward(FollowsBackend):
 
     def fake(self, call: Call) -> Outputs:
         p = Problem(*call[:_COUNT])
-        asked = (p.mask, call.mask_grad), (p.alibi_slopes, call.alibi_grad)
+        asked: Any = (p.mask, call.mask_grad), (p.alibi_slopes, call.alibi_grad)
         return (
-            *[p.new_result(tensor, tensor.shape) for tensor in p[:3]],
+            *[p.new_result(tensor, tensor.shape) for tensor in p.qkv],
             call.lse.new_empty(call.lse.shape),
             *[t.new_empty(t.shape) if wanted else p.query.new_empty(0) for t, wanted in asked],
         )
@@ -175,11 +175,13 @@ count_flops("fused_attention_backward", per_key_column=3, per_value_column=2)
 
 def fused_attention(p: Problem) -> tuple[Tensor, Tensor]:
     """out and lse."""
-    tensors = [t for t in p[:TENSORS] if t is not None]
-    plain = private.nothing_intercepts(tensors) and cpu_backend(p.query) == "cpu"
-    if plain and (results := direct.attend(p, tensors)) is not None:
-        return results
-    out, lse, _ = torch.ops.ascend.fused_attention.default(*p)
+    given = p.tensors
+    tensors = [t for t in given if t is not None]
+    if direct.is_open(tensors):
+        options = *[t is None for t in given], p.options
+        if (results := direct.attend(tensors, options, lambda: p)) is not None:
+            return results
+    out, lse, _ = torch.ops.ascend.fused_attention.default(*given, *p.options)
     return out, lse
 
 

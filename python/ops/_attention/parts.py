@@ -33,7 +33,15 @@ def share_of_gradients(
     code = CPU_BACKENDS.index(name) if name in CPU_BACKENDS else -1
     backend = out.new_full((), code, dtype=torch.int32)
     return torch.ops.ascend.fused_attention_backward.default(
-        *part, out.to(dtype), lse, backend, grad_out.to(dtype), grad_lse, False, False
+        *part.tensors,
+        *part.options,
+        out.to(dtype),
+        lse,
+        backend,
+        grad_out.to(dtype),
+        grad_lse,
+        False,
+        False,
     )[:3]
 
 
@@ -59,7 +67,7 @@ def attend_backward(
     grad_out: Tensor,
     grad_lse: Tensor,
 ) -> list[Tensor]:
-    totals = [Total(tensor.shape) for tensor in p[:3]]
+    totals = [Total(tensor.shape) for tensor in p.qkv]
     for strip in strips:
         here = strip.queries(p)
         given = [tensor[here] for tensor in (forward.out, forward.lse, grad_out, grad_lse)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,8 +22,9 @@ DIFFERENTIABLE = 6  # The leading arguments that have gradients.
 TENSORS = 12  # The leading arguments that are tensors.
 
 
-class Problem(NamedTuple):
-    """In the order of ARGUMENTS."""
+@dataclass
+class Problem:
+    """In the order of ARGUMENTS. It is no named tuple, of which torch 2.7 traces too little."""
 
     query: Tensor  # [sequences or 1, heads, tokens, width]
     key: Tensor  # [sequences, 1 or pages, key heads, tokens, width]
@@ -45,6 +47,25 @@ class Problem(NamedTuple):
     alibi_diagonal: int = 0
     dropout_p: float = 0.0
     deterministic: bool = False
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return (
+            self.query, self.key, self.value, self.mask, self.sinks, self.alibi_slopes,
+            self.query_bounds, self.key_bounds, self.key_begins, self.key_ends, self.block_table,
+            self.dropout_seeds,
+        )  # fmt: skip
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return (
+            self.scale, self.min_diagonal, self.max_diagonal, self.align_ends, self.tokens_first,
+            self.softcap, self.alibi_diagonal, self.dropout_p, self.deterministic,
+        )  # fmt: skip
+
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
 
     @property
     def sequences(self) -> int:
@@ -78,7 +99,11 @@ class Problem(NamedTuple):
 
     def with_tensors(self, *tensors: Any) -> Problem:
         """With other values for the leading arguments."""
-        return Problem(*tensors, *self[len(tensors) :])
+        return Problem(*tensors, *self.tensors[len(tensors) :], *self.options)
+
+    def replace(self, **changes: Any) -> Problem:
+        values = self.tensors + self.options
+        return Problem(**{**dict(zip(NAMES, values, strict=True)), **changes})
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
         """out and lse, uninitialised."""
@@ -93,6 +118,9 @@ class Problem(NamedTuple):
             return like.new_empty(shape)
         _, heads, tokens, width = shape
         return like.new_empty_strided(shape, (tokens * heads * width, width, heads * width, 1))
+
+
+NAMES = tuple(field.name for field in fields(Problem))
 
 
 class Gradients(NamedTuple):

@@ -22,16 +22,16 @@ def read_spans(p: Problem) -> tuple[list[Span], list[Span]]:
     if p.query_bounds is None:
         queries = [(0, tokens)] * count
     else:
-        queries = _checked(list(pairwise(_values(p.query_bounds))), tokens, "queries")
+        queries = _checked(list(pairwise(to_list(p.query_bounds))), tokens, "queries")
     if p.key_bounds is None:
-        begins = [0] * count if p.key_begins is None else _values(p.key_begins)
-        ends = [slots] * count if p.key_ends is None else _values(p.key_ends)
+        begins = [0] * count if p.key_begins is None else to_list(p.key_begins)
+        ends = [slots] * count if p.key_ends is None else to_list(p.key_ends)
         keys = list(zip(begins, ends, strict=True))
     else:
-        keys = list(pairwise(_values(p.key_bounds)))
+        keys = list(pairwise(to_list(p.key_bounds)))
     _checked(keys, slots, "keys")
     if p.block_table is not None:
-        check_pages(_values(p.block_table), keys, p.key.shape[2], p.key.shape[0])
+        check_pages(to_list(p.block_table), keys, p.key.shape[2], p.key.shape[0])
     return queries, keys
 
 
@@ -46,9 +46,9 @@ def into_pages(rows: Tensor, table: Tensor, pages: Tensor) -> Tensor:
     return total.index_add(0, table.flatten().clamp(0, count - 1), parts.flatten(0, 1).to(total))
 
 
-def _values(tensor: Tensor) -> list[Any]:
+def to_list(tensor: Tensor) -> list[Any]:
     if transform_active():  # Its wrappers have no storage for tolist to read.
-        return [_values(item) if item.dim() else int(item) for item in torch.unbind(tensor)]
+        return [to_list(item) if item.dim() else int(item) for item in torch.unbind(tensor)]
     return tensor.tolist()
 
 

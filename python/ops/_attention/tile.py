@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,8 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-class Mods(NamedTuple):
+@dataclass
+class Mods:
     """What the loop can do and the op cannot. An index is a tile's place among all scores."""
 
     score: Callable[[Tensor, Index, Callable[..., Any]], Tensor] | None = None

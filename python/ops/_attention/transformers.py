@@ -114,7 +114,7 @@ def _attention(
 
 def _attend_requests(p: Problem, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
     """Continuous batching packs its requests, and tells of a window only through the mask."""
-    p = p._replace(
+    p = p.replace(
         query_bounds=kwargs["cu_seq_lens_q"].int(),
         key_bounds=kwargs["cu_seq_lens_k"].int(),
         mask=mask,
@@ -153,10 +153,10 @@ def _attend(p: Problem, visible: Visible, bias: Tensor | None) -> Tensor:
     batch, heads, tokens, _ = p.query.shape
     first, last, align_ends, begins, ends, bounds, mask = visible
     if bounds is not None:
-        p = p.with_tensors(*[t.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for t in p[:3]])
+        p = p.with_tensors(*[t.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for t in p.qkv])
     if p.dropout_p:
-        p = p._replace(**dropout_options(_NAME, p.dropout_p, p.query))
-    p = p._replace(
+        p = p.replace(**dropout_options(_NAME, p.dropout_p, p.query))
+    p = p.replace(
         mask=_add_bias(mask, bias),
         query_bounds=bounds,
         key_bounds=bounds,

@@ -76,6 +76,6 @@ def _exact_cached(
     return torch.stack([_exact_sequence(q[n], k[n, :end], v[n, :end]) for n, end in ends])
 
 
-def _exact_sequence(*tensors: Tensor) -> Tensor:
+def _exact_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each is [tokens, heads, width]."""
-    return _sdpa(*(tensor.transpose(0, 1) for tensor in tensors)).transpose(0, 1)
+    return _sdpa(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)).transpose(0, 1)
