@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
@@ -185,13 +186,15 @@ def test_torch_func_and_forward_mode(device):
     assert_matches(transformed(attention), transformed(oracle))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compiles_to_one_graph(dynamic):
-    compiled = torch.compile(flash_attention, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    options = {"is_causal": True, "q_offset": 1, "window": 4, "softcap": 2.0, "enable_gqa": True}
-    for q_len in (5, 3):
-        inputs = [*qkv(q_len, 6, kv_heads=2), torch.randn(q_len, 6)]
-        check(compiled, inputs, "cpu", score_mod=lambda s, i, j: s + (i - j) / 4, **options)
+def test_score_mod_compiles_to_one_graph_for_every_batch_size():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(flash_attention, fullgraph=True, dynamic=True, backend=counter)
+    options = {"is_causal": True, "q_offset": 1, "window": 4, "enable_gqa": True}
+    options["score_mod"] = lambda s, i, j: s + (i - j) / 4
+    for batch in (7, 9):
+        inputs = [torch.randn(batch, *t.shape[1:]) for t in qkv(3, 6, kv_heads=2)]
+        check(compiled, [*inputs, torch.randn(3, 6)], "cpu", **options)
+    assert counter.frame_count == 1
     torch.compiler.reset()
 
 
@@ -214,11 +217,13 @@ def test_compiled_dropout_causal_bias_sinks_and_captured_tensors():
     assert_matches(with_gradients([actual], inputs), with_gradients([expected], inputs))
 
 
-def test_export():
+def test_score_mod_is_exported():
+    options = {"is_causal": True, "score_mod": lambda s, i, j: s + (i - j) / 4}
+
     class Layer(torch.nn.Module):
         def forward(self, q, k, v):
-            return attention(q, k, v, is_causal=True)
+            return attention(q, k, v, **options)
 
     exported = torch.export.export(Layer(), tuple(qkv(5, 7))).module()
     inputs = qkv(5, 7)
-    assert_matches(exported(*inputs), oracle(*inputs, is_causal=True))
+    assert_matches(exported(*inputs), oracle(*inputs, **options))

@@ -77,11 +77,11 @@ def _attend(p: Problem, score_mod: Any, block_mask: Any) -> tuple[Tensor, Tensor
 
     def modify(scores: Tensor, index: Index, run: Callable[..., Any]) -> Tensor:
         # A copy, which score_mod may write to.
-        modified = run(_over_tile, score_mod, _indices(index, scores), scores.clone())
+        modified = run(_over_tile, score_mod, _indices(p, index), scores.clone())
         return checked_scores(_OP, modified, scores)
 
     def mask_of_tile(index: Index) -> Tensor:
-        visible = _over_tile(block_mask.mask_mod, _indices(index, block_mask.kv_indices))
+        visible = _over_tile(block_mask.mask_mod, _indices(p, index))
         if visible.dtype != torch.bool or visible.dim() != 4:
             raise TypeError(
                 f"{_OP}: mask_mod must return one bool, "
@@ -89,7 +89,7 @@ def _attend(p: Problem, score_mod: Any, block_mask: Any) -> tuple[Tensor, Tensor
             )
         # What does not depend on the batch or the head comes back expanded.
         stored = [slice(None) if visible.stride(axis) else slice(1) for axis in (0, 1)]
-        return visible[stored[0], stored[1]].to(p.query.device)
+        return visible[stored[0], stored[1]]
 
     mods = Mods(None if score_mod is None else modify)
     if block_mask is not None:
@@ -102,8 +102,10 @@ def _attend(p: Problem, score_mod: Any, block_mask: Any) -> tuple[Tensor, Tensor
     return attend_modified(_OP, p, list(cut(p, tile_shape(p))), mods)
 
 
-def _indices(index: Index, like: Tensor) -> list[Tensor]:
-    return [positions(part, like) for part in index]
+def _indices(p: Problem, index: Index) -> list[Tensor]:
+    batch, *rest = index
+    entries = torch.arange(p.sequences, device=p.query.device)[batch]
+    return [entries, *[positions(part, p.query) for part in rest]]
 
 
 def _over_tile(mod: Any, ranges: list[Tensor], *scores: Tensor, chosen: Any = ()) -> Tensor:

@@ -46,9 +46,9 @@ def score_budget(p: Problem) -> int:
 
 
 def tile_shape(p: Problem, split_heads: bool = True) -> TileShape:
-    heads = max((1 if p.ragged else p.sequences) * p.key.shape[1], 1)
     if torch.compiler.is_compiling():  # The loops are unrolled, so each tile costs compile time.
-        return TileShape(heads, 1024, max(p.slots, 1))
+        return TileShape(max(p.key.shape[1], 1), 1024, max(p.slots, 1))
+    heads = max((1 if p.ragged else p.sequences) * p.key.shape[1], 1)
     budget, rows = score_budget(p), 1024
     if p.query.is_cpu:  # Tall tiles multiply faster, but waste more work along a diagonal.
         banded = p.min_diagonal is not None or p.max_diagonal is not None
@@ -76,6 +76,8 @@ def cut(p: Problem, shape: TileShape) -> Iterator[Strip]:
         runs = [
             (slice(n, n + 1), *spans) for n, spans in enumerate(zip(*read_spans(p), strict=True))
         ]
+    elif torch.compiler.is_compiling():  # One graph serves every batch size.
+        runs = [(ALL, (0, p.query.shape[2]), (0, p.slots))]
     else:
         batches = pieces(0, p.sequences, max(shape.heads // max(key_heads, 1), 1))
         runs = [(batch, (0, p.query.shape[2]), (0, p.slots)) for batch in batches]
