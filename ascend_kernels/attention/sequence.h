@@ -29,6 +29,8 @@ struct Sequence {
   int64_t shift;  // Query i and key j lie on the diagonal j - i - shift.
 };
 
+// The scalar unit's cache holds nothing from an earlier launch or replay: bisheng ends every kernel
+// by invalidating it. Kernels fused into a SuperKernel would have to do that themselves.
 __aicore__ inline int64_t ReadIndex(DeviceAddress array, int64_t index) {
   return ArrayAt<int32_t>(array).GetValue(index);
 }

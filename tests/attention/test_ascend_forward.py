@@ -10,7 +10,7 @@ from torch_ascend_ops import sim
 from torch_ascend_ops._runtime.launch import DTYPE_CODES, kernels
 from torch_ascend_ops._runtime.libraries import loaded
 
-from .problems import WILD, check_problem, formula, fused, make_problem, to_device
+from .problems import WILD, check_problem, formula, fused, make_problem, results, to_device
 
 on_ascend = pytest.mark.backends("sim", "npu")
 on_the_model = pytest.mark.backends("sim")
@@ -70,6 +70,7 @@ BRANCHES = {
     "splits among packed prefills": lambda: make(
         [2, 0, 140, 1], [2500, 9, 1100, 1300], queries="packed", keys="packed", **CAUSAL
     ),
+    "a group larger than a panel, on splits": lambda: make([1], [1100], heads=130, width=8),
     "pages that no block ends on": lambda: make([20, 20], [700, 60], keys="paged", page=7),
 }
 
@@ -87,6 +88,23 @@ def test_rows_further_apart_than_a_copy_reaches(device):
         dense = problem[name]
         problem[name] = dense.new_empty(1, 1, dense.size(2), 70_000)[..., :16].copy_(dense)
     check(problem, device)
+
+
+@on_the_model
+@pytest.mark.parametrize("axis", range(3))
+def test_offsets_that_need_more_than_32_bits(backend, tmp_path, axis):
+    """The operands share a sparse file, of which a few pages are ever touched."""
+    far = 2**32 + 4096
+    memory = torch.from_file(str(tmp_path / "sparse"), True, far + 4096, dtype=torch.float16)
+    near = make([2, 2], [2, 2], key_heads=2, mask=torch.randn(2, 2, 2, 2).half(), **CAUSAL)
+    apart = dict(near)
+    for n, name in enumerate(("query", "key", "value", "mask")):
+        strides = list(near[name].stride())
+        strides[axis] = far
+        apart[name] = memory.as_strided(near[name].shape, strides, 256 * n).copy_(near[name])
+    actual, expected = (results(fused, p, ("query", "key", "value")) for p in (apart, near))
+    (tmp_path / "sparse").unlink()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @on_ascend
