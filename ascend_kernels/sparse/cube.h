@@ -19,6 +19,7 @@ class CubeKernel {
         index_(Global<uint8_t>(index)),
         workspace_(Global<int32_t>(workspace)),
         blocks_(DivideUp(tiling.k, kBlockCols)),
+        first_block_(FirstBlock()),
         stage_x_bytes_(tiling.stage_blocks * tiling.tile_rows * kBlockCols),
         stage_weight_rows_(tiling.stage_blocks * tiling.tile_cols),
         l1_(pipe, 2),
@@ -45,7 +46,7 @@ class CubeKernel {
       more = Advance(walk, next);
       if (more) LoadStage(next);
       MultiplyStage(stage);
-      if (stage.end == blocks_) HandOver(stage.tile);
+      if (stage.last) HandOver(stage.tile);
     }
     for (uint32_t slot = 0; slot < slots_used_; ++slot) SlotRead(slot).Wait();
     l1_.Close(pipe_);
@@ -64,12 +65,24 @@ class CubeKernel {
   struct Stage {
     Tile tile;
     uint32_t begin, end;
+    bool first, last = true;
   };
 
+  // Cores that share a tile of the weight start at different stages and wrap around, so that each
+  // fetches a part from HBM and finds the rest in L2. The sums are integers, so any order will do.
+  __aicore__ inline uint32_t FirstBlock() const {
+    if (t_.band_tiles == 1) return 0;
+    const uint32_t core = AscendC::GetBlockIdx(), stages = DivideUp(blocks_, t_.stage_blocks);
+    const uint32_t stage = core % t_.band_tiles * stages / t_.band_tiles + core / t_.band_tiles;
+    return stage % stages * t_.stage_blocks;
+  }
+
   __aicore__ inline bool Advance(TileWalk& walk, Stage& stage) const {
-    stage.begin = stage.end == blocks_ ? 0 : stage.end;
+    stage.first = stage.last;
+    stage.begin = stage.first ? first_block_ : stage.end % blocks_;
     stage.end = Lesser(stage.begin + t_.stage_blocks, blocks_);
-    return stage.begin > 0 || walk.Next(stage.tile);
+    stage.last = stage.end % blocks_ == first_block_;
+    return !stage.first || walk.Next(stage.tile);
   }
 
   __aicore__ inline void LoadStage(const Stage& stage) {
@@ -127,7 +140,7 @@ class CubeKernel {
       const uint32_t blocks = Lesser(t_.step_blocks, stage.end - block);
       Feed(stage.tile, slot, block - stage.begin, blocks);
       if (block + blocks == stage.end) l1_.EndUse();
-      Multiply(stage.tile, blocks, block == 0);
+      Multiply(stage.tile, blocks, stage.first && block == stage.begin);
     }
   }
 
@@ -188,7 +201,7 @@ class CubeKernel {
   GlobalTensor<int8_t> x_, packed_;
   GlobalTensor<uint8_t> index_;
   GlobalTensor<int32_t> workspace_;
-  uint32_t blocks_, stage_x_bytes_, stage_weight_rows_;
+  uint32_t blocks_, first_block_, stage_x_bytes_, stage_weight_rows_;
 
   Slots<HardEvent::MTE2_MTE1, HardEvent::MTE1_MTE2> l1_;
   Slots<HardEvent::MTE1_M, HardEvent::M_MTE1> l0_;
