@@ -99,6 +99,8 @@ class SoftmaxWalk {
   }
 
  protected:
+  __aicore__ inline int64_t EndRow() const { return rows_.end; }
+
   // Padding is not read, beyond the fractal that holds the last valid column.
   template <typename T>
   __aicore__ inline void LoadTile(const LocalTensor<T>& ub, GM_ADDR matrix, int64_t pitch,

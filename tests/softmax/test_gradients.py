@@ -69,6 +69,13 @@ def test_shapes(device, dtype, layout, shape):
     check_gradients(x, make_state(shape[:-1], "plain", dtype, device), layout)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_core_with_several_batches_of_tiles(device, dtype):
+    x = torch.randn(48 * 83, 250).round(decimals=1).to(device, dtype)  # With ties.
+    x[::7] = -INF
+    check_gradients(x, make_state(x.shape[:-1], "plain", dtype, device), "nd")
+
+
 @settings(max_examples=80)
 @given(data=st.data())
 def test_ties_masks_forms_and_unused_outputs(device, data):

@@ -17,7 +17,8 @@ constexpr uint32_t kRepeatBlocks = 8;  // One repeat of a vector instruction.
 constexpr uint32_t kRepeatFloats = 64;
 // The UB's 16 bank groups repeat after this many. Two reads from one group take turns.
 constexpr uint32_t kBankCycleFloats = 128;
-constexpr uint32_t kMaxRepeats = 248;  // The field holds 255; this keeps offsets block-aligned.
+constexpr uint32_t kBankBytes = 65536;  // Each such part of UB has its own bank in every group.
+constexpr uint32_t kMaxRepeats = 248;   // The field holds 255; this keeps offsets block-aligned.
 constexpr uint32_t kMaxRepeatStride = 255;      // In blocks, for elementwise instructions.
 constexpr uint32_t kSelectReserveBytes = 8192;  // Select uses the top of UB.
 constexpr uint32_t kFractalCols = 16;           // Of the NZ layout.

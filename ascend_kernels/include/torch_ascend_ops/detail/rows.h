@@ -109,6 +109,14 @@ __aicore__ inline void ReduceNz(const LocalTensor<float>& dst, const LocalTensor
   ReduceBlockPairs<kOp>(dst, scratch, tile.rows, kFractalCols);
 }
 
+// A copy of blocks[row] for each repeat of an ND tile whose rows are whole repeats.
+__aicore__ inline void SpreadOverRepeats(const LocalTensor<float>& dst,
+                                         const LocalTensor<float>& blocks, const TileShape& tile) {
+  const Lines<> per_row{blocks, kBlockFloats, 0};
+  const uint32_t width = tile.cols / kRepeatBlocks;
+  Apply<Binary::kSecond>({dst, width}, per_row, per_row, tile.rows, width);
+}
+
 // dst = src op blocks[row], where a row's value fills its block. A block for each repeat of the
 // tile is laid out in `scratch`, so that one instruction covers all rows however wide they are.
 template <Binary kOp>
@@ -121,11 +129,9 @@ __aicore__ inline void ApplyToNd(const LocalTensor<float>& dst, const LocalTenso
     Apply<kOp>({dst, tile.cols}, {src, tile.cols}, per_row, tile.rows, tile.valid_cols);
     return;
   }
-  const uint32_t strips = tile.cols / kRepeatFloats;
-  Apply<Binary::kSecond>({scratch, strips * kBlockFloats}, per_row, per_row, tile.rows,
-                         strips * kBlockFloats);
+  SpreadOverRepeats(scratch, blocks, tile);
   Apply<kOp>({dst, kRepeatFloats}, {src, kRepeatFloats}, {scratch, kBlockFloats, 0},
-             tile.rows * strips, kRepeatFloats);
+             tile.rows * tile.cols / kRepeatFloats, kRepeatFloats);
 }
 
 }  // namespace detail

@@ -58,8 +58,8 @@ class Sweep {
   uint32_t line_ = 0, col_ = 0;
 };
 
-// kAnd is bitwise. kSecond copies its second operand.
-enum class Binary { kAdd, kSub, kMul, kMax, kMin, kAnd, kSecond };
+// kAnd is bitwise. kSecond copies its second operand. kAddProduct adds a * b to dst.
+enum class Binary { kAdd, kSub, kMul, kMax, kMin, kAnd, kSecond, kAddProduct };
 
 namespace detail {
 
@@ -91,6 +91,8 @@ __aicore__ inline void Issue(const LocalTensor<T>& dst, const LocalTensor<T>& a,
   if constexpr (kOp == Binary::kAnd) {  // A2 has it for 16-bit lanes only.
     AscendC::And(dst.template ReinterpretCast<uint16_t>(), a.template ReinterpretCast<uint16_t>(),
                  b.template ReinterpretCast<uint16_t>(), 2 * mask, repeats, strides);
+  } else if constexpr (kOp == Binary::kAddProduct) {
+    AscendC::MulAddDst(dst, a, b, mask, repeats, strides);
   } else if constexpr (kOp == Binary::kSecond) {
     AscendC::Copy(dst, b, mask, repeats,
                   AscendC::CopyRepeatParams(strides.dstBlkStride, strides.src1BlkStride,
