@@ -31,7 +31,7 @@ struct AxisTiling {
   int64_t splits, split_length, partial_pitch;
   bool merges;  // Whether this is the second launch.
 
-  // Parts of the scratch, which starts with a 16-bit tile widened. They count 32-bit elements.
+  // Parts of the scratch, which may start with a 16-bit tile widened. They count 32-bit elements.
   uint32_t offsets, gathered, stack, stack_plane, reducer;
   BufferSizes buffers;
 };
@@ -44,6 +44,7 @@ struct AxisOperation {
   double cycles_per_repeat;  // The least that it takes for 64 elements of 32 bits.
   // Its scratch for a tile, and for merging a stack, in 32-bit elements.
   uint32_t (*scratch)(const AxisTiling& tiling, const TileShape& stack);
+  bool widens = true;  // Whether it takes 16-bit data as float32.
 };
 
 __host__ __aicore__ inline int64_t AxisGroups(const AxisTiling& tiling) {
@@ -123,15 +124,15 @@ inline void ShapeTile(AxisTiling& t, int64_t elements, int64_t cores) {
 inline void PlaceBuffers(AxisTiling& t, const AxisOperation& op, uint32_t in_bytes,
                          uint32_t tile_elements, uint32_t stack_rows) {
   const uint32_t reducer = op.scratch(t, {stack_rows, t.results, t.results, TileLayout::kNd});
-  t.offsets = ElementBytes(t.dtype) == 2 ? tile_elements : 0;
+  t.offsets = ElementBytes(t.dtype) == 2 && op.widens ? tile_elements : 0;
   t.gathered = t.offsets + (t.gathers ? tile_elements : 0);
   t.stack = t.gathered + (t.gathers ? tile_elements : 0);
   t.stack_plane = RoundUp(stack_rows * t.results, kRepeatFloats);
   // Tiles start on a cycle of the banks and the reducer half a cycle on, so that it can read a tile
   // and its own work at once.
   t.reducer = RoundUp(t.stack + op.planes * t.stack_plane, kBankCycleFloats) + kRepeatFloats;
-  t.buffers = {in_bytes, RoundUp(op.planes * t.results, kRepeatFloats) * 4,
-               (t.reducer + reducer) * 4};
+  const uint32_t out_words = Greater(op.planes, op.result_bytes / 4) * t.results;
+  t.buffers = {in_bytes, RoundUp(out_words, kRepeatFloats) * 4, (t.reducer + reducer) * 4};
 }
 
 inline AxisTiling PlanWithTilesOf(int64_t elements, const AxisView& x, const AxisOperation& op,

@@ -10,13 +10,14 @@
 
 namespace ascend_ops {
 
-// A reducer has `Value`, float or int32_t, and `kPlanes`. Its partial results are rows of
+// A reducer has `Value`, float or int32_t, `kPlanes` and `kWidens`. Its partial results are rows of
 // tiling.results elements; `plane` further on lies the same row of the next plane.
 //
 //   Prepare(scratch)                                 once, before the first tile
 //   Reduce(row, plane, tile, shape, start, scratch)  may overwrite the tile, whose first element
 //                                                    is at `start` along the axis
 //   Merge(rows, plane, count, scratch)               into the first of the rows
+//   Settle(row, scratch)                             unless kWidens: returns the results in order
 //   Finish(out, row, plane, scratch)                 in the output's dtype
 //   ResultBytes()
 template <typename Reducer>
@@ -29,6 +30,7 @@ class AxisWalk {
     uint32_t outers, length, inners;
     int64_t number;  // Within its group and split, from 1.
     bool stores;
+    bool prepares;  // Such a step has no tile, and runs while the first is being loaded.
   };
 
   __aicore__ inline AxisWalk(const Reducer& reducer, GM_ADDR x, GM_ADDR workspace, GM_ADDR out,
@@ -42,6 +44,9 @@ class AxisWalk {
         units_(ShareOfThisCore(AxisGroups(tiling) * tiling.splits)) {}
 
   __aicore__ inline bool Next(Step& step) {
+    step.prepares = !t_.merges && !prepared_;
+    prepared_ = true;
+    if (step.prepares) return true;
     if (next_ == end_) {
       if (units_.begin == units_.end) return false;
       StartUnit(step, units_.begin++);
@@ -55,6 +60,7 @@ class AxisWalk {
   }
 
   __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
+    if (step.prepares) return;
     if (t_.merges) {
       for (uint32_t plane = 0; plane < Reducer::kPlanes; ++plane) {
         Load(At<Value>(in)[plane * t_.stack_plane], Partials(plane * t_.length, step),
@@ -81,7 +87,12 @@ class AxisWalk {
   __aicore__ inline void Compute(const Step& step, const Buffer& in, const Buffer& out,
                                  const Buffer& buffer) {
     const LocalTensor<float> scratch = At<float>(buffer);
-    const LocalTensor<Value> stack = t_.merges ? At<Value>(in) : At<Value>(buffer)[t_.stack];
+    if (step.prepares) {
+      reducer_.Prepare(scratch[t_.reducer]);
+      if (t_.gathers) MakeOffsets(scratch);
+      return;
+    }
+    LocalTensor<Value> stack = t_.merges ? At<Value>(in) : At<Value>(buffer)[t_.stack];
     if (t_.merges) {
       height_ = step.length;
     } else {
@@ -91,6 +102,9 @@ class AxisWalk {
 
     if (height_ > 1) reducer_.Merge(stack, t_.stack_plane, height_, scratch[t_.reducer]);
     height_ = 0;
+    if constexpr (!Reducer::kWidens) {
+      if (!t_.merges) stack = reducer_.Settle(stack, scratch[t_.reducer]);
+    }
     if (t_.splits == 1) {
       reducer_.Finish(out, stack, t_.stack_plane, scratch[t_.reducer]);
       return;
@@ -131,11 +145,6 @@ class AxisWalk {
   __aicore__ inline void Push(const LocalTensor<Value>& stack, const Step& step, const Buffer& in,
                               const LocalTensor<float>& scratch) {
     const LocalTensor<float> work = scratch[t_.reducer];
-    if (!prepared_) {
-      reducer_.Prepare(work);
-      if (t_.gathers) MakeOffsets(scratch);
-      prepared_ = true;
-    }
     const TileShape shape =
         t_.by_rows
             ? TileShape{step.outers * step.inners, t_.tile.cols, step.length, TileLayout::kNd}
@@ -151,6 +160,7 @@ class AxisWalk {
   // The loaded tile in 32 bits and in its planned form.
   __aicore__ inline LocalTensor<Value> Arrange(const Buffer& in, const LocalTensor<float>& scratch,
                                                uint32_t count) const {
+    if (!Reducer::kWidens) return At<Value>(in);
     const LocalTensor<float> wide = t_.dtype == kFloat16 ? Widen(At<half>(in), scratch, count)
                                     : t_.dtype == kBfloat16
                                         ? Widen(At<bfloat16_t>(in), scratch, count)
@@ -222,17 +232,14 @@ class AxisWalk {
   bool prepared_ = false;
 };
 
-inline int64_t AxisWorkspaceBytes(const AxisView& x, const AxisOperation& op,
-                                  const AscendOpsDevice& device) {
-  const AxisTiling tiling = PlanAxis(x, op, device);
+inline int64_t AxisWorkspaceBytes(const AxisTiling& tiling, const AxisOperation& op) {
   return tiling.splits == 1 ? 0 : op.planes * tiling.splits * tiling.partial_pitch * 4;
 }
 
-// Plans the operation and calls `start(launch, tiling)` for each of its one or two launches.
+// Calls `start(launch, tiling)` for each of the plan's one or two launches.
 template <typename Start>
-int64_t RunAlongAxis(const AxisView& x, const AxisOperation& op, const AscendOpsDevice* device,
-                     Start start) {
-  const AxisTiling tiling = PlanAxis(x, op, *device);
+int64_t RunAlongAxis(const AxisView& x, const AxisOperation& op, const AxisTiling& tiling,
+                     const AscendOpsDevice* device, Start start) {
   if (UbBytes(tiling.buffers) > UsableUbBytes(*device)) {
     return Fail("an axis of %lld elements needs more than %lld bytes of UB",
                 static_cast<long long>(x.length), static_cast<long long>(device->ub_bytes));

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import torch_ascend_ops as ops
+from benchmarks import softmax_tile
+from benchmarks.calibration import cases
 
-pytestmark = pytest.mark.parametrize("cube_cores", [20, 24])
+on_both_parts = pytest.mark.parametrize("cube_cores", [20, 24])
 
 
 def assert_efficient(call, least_bytes, cube_cores):
@@ -19,6 +21,7 @@ def assert_efficient(call, least_bytes, cube_cores):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_both_parts
 def test_softmax(dtype, cube_cores):
     x, column = torch.randn(4096, 1024).to(dtype), torch.ones(4096, 1)
     least = 2 * x.nbytes + 5 * column.nbytes
@@ -29,12 +32,44 @@ def test_softmax(dtype, cube_cores):
 
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("op", [ops.argmax, ops.reduce_sum, ops.reduce_max])
+@on_both_parts
 def test_along_an_axis(op, dim, cube_cores):
     x = torch.randn(4096, 1024)
     assert_efficient(lambda: op(x, dim), x.nbytes + op(x, dim).nbytes, cube_cores)
 
 
+def test_16_bit_argmax_along_the_first_axis():
+    x = torch.randn(4096, 1024).bfloat16()
+    assert_efficient(lambda: ops.argmax(x, 0), x.nbytes + 8 * 1024, 24)
+
+
+def test_16_bit_softmax_backward():
+    x = torch.randn(4096, 1024).bfloat16().requires_grad_()
+    with ops.use_backend("sim"):
+        y = ops.softmax_flashv2(x).y
+    assert_efficient(lambda: y.backward(x.detach()), 3 * x.nbytes, 24)
+
+
 @pytest.mark.parametrize("exponent", [-0.5, 1.7])
+@on_both_parts
 def test_pows(exponent, cube_cores):
     x = torch.rand(4096, 1024)
     assert_efficient(lambda: ops.pows(x, exponent), 2 * x.nbytes, cube_cores)
+
+
+@pytest.mark.parametrize(
+    ("type_name", "cann"),
+    [
+        ("float", [705, 1280, 2305, 1765, 1461, 1297, 1512]),
+        ("half", [960, 1660, 3204, 2119, 1911, 1745, 1960]),
+    ],
+)
+def test_the_softmax_tile_function_is_ahead_of_canns(type_name, cann):
+    """CANN's cycles are the least that it has taken on the model, with its mask calls free."""
+    for ours, theirs in zip(softmax_tile.vector_cycles(type_name), cann, strict=True):
+        assert ours < theirs
+
+
+def test_the_model_is_within_15_percent_of_a_card():
+    for row in [*cases.banks(), next(cases.attention())]:
+        assert row.modelled_us == pytest.approx(row.measured_us, rel=0.15), row.kernel

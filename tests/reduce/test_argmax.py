@@ -50,6 +50,27 @@ def test_padding_neither_wins_nor_hides_the_last_element(device, shape):
     assert_same(argmax(x.to(device), 1), x.argmax(1))
 
 
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=name)
+@pytest.mark.parametrize("shape", [(1, 2, 65536), (1, 777, 255), (50, 3, 128), (2, 1, 384)])
+def test_any_16_bit_patterns_down_wide_columns(device, shape, dtype):
+    """Each column draws from three patterns, so that they meet ties and neighbours."""
+    outer, _, inner = shape
+    edges = torch.tensor([0, 0x7C00, 0x7F80, 0x8000, 0xFC00, 0xFF80])
+    near_edges = edges[torch.randint(6, (outer, 3, inner))] + torch.randint(
+        -1, 2, (outer, 3, inner)
+    )
+    for patterns in (near_edges, torch.randint(2**16, (outer, 3, inner))):
+        x = patterns.gather(1, torch.randint(3, shape)).short().view(dtype)
+        assert_same(argmax(x.to(device), 1), x.argmax(1))
+
+
+@pytest.mark.parametrize("length", [2**16, 2**16 + 1])
+def test_the_last_index_of_long_16_bit_columns(device, length):
+    x = torch.zeros(length, 128, dtype=torch.bfloat16)
+    x[-1, ::3] = x[40000, 1::3] = 1
+    assert_same(argmax(x.to(device), 0), x.argmax(0))
+
+
 @given(tensor=layouts(), data=st.data(), keepdim=st.booleans())
 def test_any_layout(device, tensor, data, keepdim):
     x = tensor(device)

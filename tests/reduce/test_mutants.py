@@ -17,6 +17,11 @@ def axis_tests(module):
 
 argmax_tests, reduce_tests = partial(axis_tests, test_argmax), partial(axis_tests, test_reductions)
 
+
+def packed_tests():
+    test_argmax.test_any_16_bit_patterns_down_wide_columns("cpu", (1, 777, 255), torch.bfloat16)
+
+
 # name: the arguments of assert_caught
 MUTANTS = {
     "an index counts from the start of its tile": (
@@ -32,6 +37,13 @@ MUTANTS = {
         "return Greater(",
         argmax_tests,
         violation("overflow"),
+    ),
+    "NaNs are ranked by their bits": (
+        "reduce/packed_search.h",
+        "KeyOfZero() + InfinityBits() + 1;",
+        "INT16_MAX;",
+        packed_tests,
+        WRONG_VALUE,
     ),
     "a core's part of the axis is one short": (
         "reduce/axis_walk.h",
