@@ -20,6 +20,8 @@ Sight LookAtMask(const char* const* masks, int64_t rows, Range keys, Bits hiding
   for (int64_t i = 0; i < rows; ++i) {
     if (i > 0 && masks[i] == masks[i - 1]) continue;  // The mask is broadcast.
     const Bits* mask = reinterpret_cast<const Bits*>(masks[i]) + keys.begin;
+    Prefetch(mask + count, kLineBytes);  // The next tile. Rows lie too far apart for the hardware.
+    Prefetch(mask + count, 2 * kLineBytes);
     for (int64_t j = 0; j < count; ++j) {
       seen[j] |= mask[j] ^ hiding;
       changed[j] |= mask[j] ^ neutral;
