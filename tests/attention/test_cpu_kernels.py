@@ -153,7 +153,7 @@ def test_the_threads_keep_their_subnormals(backend):
     assert (torch.full((1 << 17,), 2.0**-120) * 2.0**-20).view(torch.int32).eq(1 << 9).all()
 
 
-@pytest.mark.parametrize("softcap", [0.5, 50.0, 1e6])
+@pytest.mark.parametrize("softcap", [0.5, 50.0, 1e6, 1e38])
 def test_soft_caps_are_accurate_at_every_size(backend, softcap):
     """With one key, lse is the capped score."""
     scores = torch.logspace(-6, 8, 200) * torch.tensor([[1], [-1]])

@@ -81,6 +81,7 @@ ASCEND_OPS_INLINE void WeighColumns(const Chunk& chunk, const float (&weights)[k
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[r][v] = MulAdd(weight, values[v], sums[r][v]);
       }
+      KeepOrder();
     }
   }
 #pragma GCC unroll 4

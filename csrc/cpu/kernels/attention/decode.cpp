@@ -72,7 +72,7 @@ class Decoder {
                queries_.From(head * rows_), p.width, p.scale);
     }
     Stream(/*values=*/false);
-    if (p.softcap > 0) Cap(scores_, heads_ * rows_, keys_, p.softcap);
+    if (p.softcap > 0) Cap(scores_, heads_ * rows_, keys_, Softcap(p));
 
     for (int64_t head = 0, i = 0; head < heads_; ++head) {
       if (head > 0) rules_.Start(item.sequence, item.key_heads.begin + head, item.rows);

@@ -37,14 +37,17 @@ struct Splits {
 // The sizes of items, for a whole call.
 struct Bundling {
   Bundling(const AttentionProblem& p, int64_t threads) {
-    int64_t prefilled = 0, decoded = 0;
+    int64_t prefilled = 0, decoded = 0;  // For each key head: rows times splits, and splits.
     for (int64_t n = 0; n < p.sequences; ++n) {
       const Splits splits(Sequence(p, n));
-      int64_t& most = splits.decoded() ? decoded_rows : block_rows;
-      most = Greater(most, splits.rows);
       if (splits.rows == 0) continue;
-      (splits.decoded() ? decoded : prefilled) +=
-          splits.count * (splits.decoded() ? 1 : splits.rows);
+      if (splits.decoded()) {
+        decoded += splits.count;
+        decoded_rows = Greater(decoded_rows, splits.rows);
+      } else {
+        prefilled += splits.count * splits.rows;
+        block_rows = Greater(block_rows, splits.rows);
+      }
       // Reading a key takes about as long as four rows' arithmetic.
       products += 1.0 * p.key_heads * (splits.rows + 4) * (splits.keys.size() + 16) *
                   (p.width + p.value_width);
@@ -53,10 +56,8 @@ struct Bundling {
     // A block's queries and sums stay in the L2 cache.
     const int64_t cached = Lesser<int64_t>(512, (1 << 16) / (p.width + p.value_width));
     const int64_t shared = prefilled * p.key_heads / (threads > 1 ? threads * kItemsPerThread : 1);
-    if (block_rows) {
-      block_rows =
-          RoundUp(Greater<int64_t>(Lesser(block_rows, Lesser(cached, shared)), 1), kProductColumns);
-    }
+    block_rows =
+        RoundUp(Lesser(block_rows, Greater<int64_t>(Lesser(cached, shared), 1)), kProductColumns);
 
     // Heads that share a token's memory are read together. Each alone would be half as fast.
     const bool interleaved = p.key.head_stride < p.key.token_stride;

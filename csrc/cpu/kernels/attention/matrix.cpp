@@ -18,6 +18,7 @@ ASCEND_OPS_INLINE void MultiplyInRegisters(Factor a, Matrix b, Matrix c, int64_t
       const Floats left = Splat(a.data[r * a.row_stride]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[r][v] = MulAdd(left, right[v], sums[r][v]);
+      if (r == 2) KeepOrder();
     }
     a.data += a.depth_stride;
     b.data += b.pitch;

@@ -17,6 +17,13 @@ constexpr int64_t ElementBytes(int64_t dtype) {
 ASCEND_OPS_INLINE Floats& VectorAt(float* at) { return *reinterpret_cast<Floats*>(at); }
 ASCEND_OPS_INLINE Floats VectorAt(const float* at) { return *reinterpret_cast<const Floats*>(at); }
 
+// Stops GCC from moving later loads up to here, which on Arm it does until it has to spill.
+ASCEND_OPS_INLINE void KeepOrder() {
+#ifdef ASCEND_OPS_NEON
+  asm volatile("");
+#endif
+}
+
 struct Matrix {
   float* data;
   int64_t pitch;

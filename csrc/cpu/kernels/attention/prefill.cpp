@@ -89,7 +89,7 @@ class Prefiller {
     const int64_t keys = sight.keys.size(), columns = rows.size();
     Multiply(AsItIs(tile_.keys.From(first)), queries_[panel], scores_, {keys, columns, p.width},
              prefetcher_);
-    if (p.softcap > 0) Cap(scores_, keys, columns, p.softcap);
+    if (p.softcap > 0) Cap(scores_, keys, columns, Softcap(p));
     rules_.ApplyToPanel(scores_, rows, sight);
     alignas(Floats) float kept[kPanelRows];
     for (int64_t i = 0, row = panel * kPanelRows; i < columns; i += kLanes, row += kLanes) {

@@ -13,6 +13,11 @@ struct Sight {
   bool masked;  // Whether the mask changes any score in between.
 };
 
+// Within the range in which neither it nor its inverse is subnormal. Scores cannot tell.
+inline float Softcap(const AttentionProblem& problem) {
+  return Greater(Lesser(problem.softcap, 1e30), 1e-30);
+}
+
 // score = softcap * tanh(score / softcap)
 void Cap(Matrix scores, int64_t rows, int64_t columns, float softcap);
 
