@@ -90,6 +90,7 @@ def test_an_export_serves_every_length(strict):
     assert_matches(torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs), expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("score_mod", [None, lambda s, i, j: s + (i - j) / 8])
 def test_a_trace_serves_every_length(score_mod):
