@@ -29,7 +29,8 @@ from .sequences import read_spans
 
 class _Plan(NamedTuple):
     words: array.array[int]  # An AttentionArgs, whose fields all have 64 bits.
-    places: list[int]  # The words that hold the addresses of the inputs, out and lse.
+    pointers: list[Tensor | None]  # None for each of its pointers.
+    places: list[tuple[int, int]]  # Of the inputs, out and lse, in each of those two.
     out: Dense
     lse: Dense
     ragged: bool
@@ -60,16 +61,16 @@ def attend(
         plan = _plans[key] = _make_plan(problem(), tensors)
     if plan is None:
         return None
-    words, places, out_like, lse_like, ragged = plan
+    words, pointers, places, out_like, lse_like, ragged = plan
     if ragged:
         read_spans(problem())
     results = empty_on_cpu(*out_like), empty_on_cpu(*lse_like)
-    words, used = words[:], (*tensors, *results)
-    for place, tensor in zip(places, used, strict=True):
+    words, pointers = words[:], pointers[:]
+    for (word, pointer), tensor in zip(places, (*tensors, *results), strict=True):
         if not (address := tensor.data_ptr()):
             return None  # Its storage was freed, which the op reports.
-        words[place] = address
-    LAUNCHERS["cpu"]("attention", words.tobytes(), used)
+        words[word], pointers[pointer] = address, tensor
+    LAUNCHERS["cpu"]("attention", words.tobytes(), tuple(pointers))
     return results
 
 
@@ -88,6 +89,7 @@ def _make_plan(p: Problem, tensors: Sequence[Tensor]) -> _Plan | None:
     pack, places = _layout()
     return _Plan(
         array.array("q", pack(**given)),
+        [None] * len(places),
         [places[name] for name in (*inputs, "out", "lse")],
         (tuple(out.shape), out.stride(), out.dtype),
         (tuple(lse.shape), lse.stride(), lse.dtype),
@@ -96,9 +98,10 @@ def _make_plan(p: Problem, tensors: Sequence[Tensor]) -> _Plan | None:
 
 
 @functools.cache
-def _layout() -> tuple[Callable[..., bytes], dict[str, int]]:
-    """What packs an AttentionArgs, and the word at which each field starts."""
+def _layout() -> tuple[Callable[..., bytes], dict[str, tuple[int, int]]]:
+    """What packs an AttentionArgs, and each pointer's word and number."""
     fields = loaded["cpu"].interface["structs"]["AttentionArgs"]
     starts = itertools.accumulate((len(letters) for _, letters in fields), initial=0)
-    places = {name: start for (name, _), start in zip(fields, starts, strict=False)}
+    words = {name: at for (name, kind), at in zip(fields, starts, strict=False) if kind[0] == "P"}
+    places = {name: (word, number) for number, (name, word) in enumerate(words.items())}
     return by_name("attention", fields, lambda struct, _: struct), places

@@ -83,7 +83,7 @@ def flash_attention(
     ):
         result = direct.attend(tensors, (options, types), lambda: _problem(*tensors, *options))
     if result is None:
-        p = _problem(*tensors, *options, attn_mask, sinks)
+        p = _problem(*tensors, *options, mask=attn_mask, sinks=sinks)
         result = _attend(p, dropout_p, score_mod, q_offset)
     return result if return_lse else result[0]
 
@@ -98,6 +98,7 @@ def _problem(
     q_offset: int,
     window: Any,
     softcap: float | None,
+    *,
     mask: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Problem:
