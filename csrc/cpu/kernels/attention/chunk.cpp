@@ -5,7 +5,28 @@ namespace {
 
 // How many keys or vectors of columns go with kRows rows, so that the sums fit the registers.
 template <int kRows>
-constexpr int kBreadth = kRegisters == 16 && kRows > 2 ? 2 : 4;
+constexpr int kBreadth = kRegisters == 16 && kRows == 4 ? 2 : 4;
+
+// sums[r][i] += of_row(r) * of_chunk(i). The smaller of the two sets waits in registers.
+template <int kRows, int kCount, class OfRow, class OfChunk>
+ASCEND_OPS_INLINE void Accumulate(Floats (&sums)[kRows][kCount], const OfRow& of_row,
+                                  const OfChunk& of_chunk) {
+  constexpr bool kRowsWait = kRows < kCount;
+  constexpr int kWaiting = Lesser(kRows, kCount), kPassing = Greater(kRows, kCount);
+  Floats waiting[kWaiting];
+#pragma GCC unroll 4
+  for (int w = 0; w < kWaiting; ++w) waiting[w] = InRegister(kRowsWait ? of_row(w) : of_chunk(w));
+#pragma GCC unroll 4
+  for (int p = 0; p < kPassing; ++p) {
+    const Floats passing = InRegister(kRowsWait ? of_chunk(p) : of_row(p));
+#pragma GCC unroll 4
+    for (int w = 0; w < kWaiting; ++w) {
+      Floats& sum = kRowsWait ? sums[w][p] : sums[p][w];
+      sum = MulAdd(passing, waiting[w], sum);
+    }
+  }
+  KeepOrder();
+}
 
 // Keeps the prefetches in step with the reading. In bursts they would stall the arithmetic.
 template <class T, int kVectors>
@@ -30,17 +51,11 @@ void Score(const Chunk& source, Matrix queries, Matrix scores) {
     int64_t at = 0;
     do {
       KeepAhead<T, kKeys>(chunk, bytes_read);
-      Floats keys[kKeys];
-#pragma GCC unroll 4
-      for (int k = 0; k < kKeys; ++k) {
-        keys[k] = Load(reinterpret_cast<const T*>(chunk.at[j + k]) + at);
-      }
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        const Floats query = InRegister(VectorAt(queries[r] + at));
-#pragma GCC unroll 4
-        for (int k = 0; k < kKeys; ++k) sums[r][k] = MulAdd(query, keys[k], sums[r][k]);
-      }
+      Accumulate(
+          sums, [&](int r) ASCEND_OPS_INLINE_LAMBDA { return VectorAt(queries[r] + at); },
+          [&](int k) ASCEND_OPS_INLINE_LAMBDA {
+            return Load(reinterpret_cast<const T*>(chunk.at[j + k]) + at);
+          });
     } while ((at += kLanes) < chunk.columns);
 #pragma GCC unroll 4
     for (int k = 0; k < kKeys; ++k) {
@@ -72,16 +87,9 @@ ASCEND_OPS_INLINE void WeighColumns(const Chunk& chunk, const float (&weights)[k
     for (int s = 0; s < kStreams; ++s) {
       KeepAhead<T, kVectors>(chunk, bytes_read);
       const T* row = reinterpret_cast<const T*>(chunk.at[i * kStreams + s]);
-      Floats values[kVectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) values[v] = InRegister(Load(row + at + v * kLanes));
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        const Floats weight = Splat(weights[r][s * kRunKeys + i]);
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = MulAdd(weight, values[v], sums[r][v]);
-      }
-      KeepOrder();
+      Accumulate(
+          sums, [&](int r) ASCEND_OPS_INLINE_LAMBDA { return Splat(weights[r][s * kRunKeys + i]); },
+          [&](int v) ASCEND_OPS_INLINE_LAMBDA { return Load(row + at + v * kLanes); });
     }
   }
 #pragma GCC unroll 4

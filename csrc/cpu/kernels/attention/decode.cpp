@@ -94,19 +94,18 @@ class Decoder {
   // up the last quarters.
   void List(const ForwardItem& item, const AttentionTensor& tensor, Range keys,
             Addresses* list) const {
-    if (keys.empty()) return;
     const int64_t step = tensor.token_stride * ElementBytes(problem_.dtype);
-    const int64_t count = rounds_ * kChunkKeys;
-    int64_t next = 0;
-    const auto put = [&](const char* address) ASCEND_OPS_INLINE_LAMBDA {
-      AsNumbers(list)[next] = AsNumber(address);
-      if ((next += kStreams) >= count) next -= count - 1;
-    };
-    item.sequence.ForEachRun(item.key_heads.begin, keys, [&](Place at, Range run) {
-      const char* first = Address(tensor, problem_.dtype, at);
-      for (int64_t j = 0; j < run.size(); ++j) put(first + j * step);
-    });
-    for (int64_t j = keys.size(); j < count; ++j) put(zeros_);
+    const int64_t length = rounds_ * kRunKeys;
+    for (int s = 0; s < kStreams; ++s) {
+      const Range quarter = keys.Piece(s, length);
+      uintptr_t* stream = AsNumbers(list) + s;
+      for (int64_t j = quarter.size(); j < length; ++j) stream[j * kStreams] = AsNumber(zeros_);
+      if (quarter.empty()) continue;
+      item.sequence.ForEachRun(item.key_heads.begin, quarter, [&](Place at, Range run) {
+        const uintptr_t first = AsNumber(Address(tensor, problem_.dtype, at));
+        for (int64_t j = 0; j < run.size(); ++j, stream += kStreams) *stream = first + j * step;
+      });
+    }
   }
 
   // Multiplies the queries by the keys, or the weights by the values.
