@@ -33,8 +33,9 @@ enum AttentionLimits {
 // lies outside every sequence (tokens, slots, table entries) has no effect, whatever it holds.
 //
 // Bounds, begins, ends and the table are in device memory. For CPU tensors the caller has checked
-// them. On a card nobody has: a sequence whose range is reversed or out of bounds, or that uses a
-// page outside [0, key_batch), causes no access out of bounds, and its queries get NaN.
+// them. On a card nobody has: a sequence whose range is reversed or out of bounds, or that has a
+// visible key in a page outside [0, key_batch), causes no access out of bounds, and its queries get
+// NaN.
 //
 // Query i and key j count from their sequence's first. With shift = keys - queries of the sequence
 // if align_ends, and else 0, they lie on the diagonal d = j - i - shift. Query head h uses key head

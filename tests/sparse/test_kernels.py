@@ -5,7 +5,7 @@ import torch
 
 from torch_ascend_ops import sim, sparse4to2_pack, sparse4to2_quant_matmul
 
-from .cases import assert_same, check_shape, operands, product
+from .cases import assert_same, check_shape, int8, operands, product, sparse_weight
 
 on_the_model = pytest.mark.backends("sim")
 
@@ -49,6 +49,14 @@ def test_any_thread_count(device, threads):
 )
 def test_large_outputs(device, m, n, k):
     check_shape(m, n, k, device, torch.bfloat16)
+
+
+@pytest.mark.backends("sim", "npu")
+@pytest.mark.parametrize("pitch", [65535, 65536])
+def test_rows_further_apart_than_a_copys_stride(device, pitch):
+    x, weight = int8(3, pitch), sparse_weight(20, 100)
+    out = product(x.to(device)[:, :100], *sparse4to2_pack(weight.to(device)), 20)
+    assert_same(out, (x[:, :100].double() @ weight.double().T).float())
 
 
 @on_the_model
