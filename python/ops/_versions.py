@@ -9,6 +9,7 @@ import importlib
 import re
 import runpy
 from importlib import metadata
+from pathlib import Path
 
 from ._runtime import toolkit
 
@@ -54,7 +55,7 @@ def _torch_mismatches() -> list[str]:
     found = []
     if not re.match(rf"{re.escape(wanted)}(?!\d)", torch.version):
         found.append(f"torch_npu {torch_npu.version} needs torch {wanted}, not {torch.version}")
-    built = torch.locate_file("torch/version.py")
+    built = Path(str(torch.locate_file("torch/version.py")))
     if built.exists() and runpy.run_path(str(built)).get("cuda"):
         found.append("torch is a CUDA build, which torch_npu refuses")
     return [f"{sentence}: {remedy}" for sentence in found]

@@ -45,7 +45,7 @@ def _state(backend: str) -> str:
 def _cards() -> Iterator[tuple[str, str]]:
     try:
         for index in npu.cards():
-            yield f"npu:{index}", npu.torch_npu().npu.get_device_properties(index).name
+            yield f"npu:{index}", npu.torch_npu().npu.get_device_name(index)
         if npu.cards():
             why = npu.why_draining()
             yield "launches", f"drain the task queue: {why}" if why else "join the task queue"
