@@ -9,6 +9,11 @@ def format_cast(tensor, acl_format, **_):
     return copy_(allocate_in_format(tensor, acl_format), tensor)
 
 
+def dtype_cast(tensor, dtype):
+    """What `to` calls in torch_npu 2.7."""
+    return copy_(tensor.new_empty(tensor.shape, dtype=dtype), tensor)
+
+
 def quant_matmul(x, weight, scale, *, pertoken_scale, output_dtype):
     """As the benchmark calls it. torch_npu passes the type as torch's number for it."""
     dtype = {5: torch.float16, 15: torch.bfloat16}[output_dtype]
@@ -68,6 +73,8 @@ KERNELS = {
     "npu::repeat_interleave_backward_int": repeat_interleave_backward,
     "aten::copy_": copy_,
     "aten::matmul_backward": matmul_backward,
+    "npu::_npu_dtype_cast": dtype_cast,
+    "npu::_npu_dtype_cast_backward": dtype_cast,
     "npu::npu_format_cast": format_cast,
     "npu::npu_quant_matmul": quant_matmul,
 }
