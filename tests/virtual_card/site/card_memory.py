@@ -17,7 +17,8 @@ class View:
         self.memory = storage.data_ptr(), torch.device("cpu"), storage.nbytes()
         self.address, self.dtype, self.negated = tensor.data_ptr(), tensor.dtype, tensor.is_neg()
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        self.fractal = int(torch_npu.get_npu_format(tensor)) == FRACTAL_NZ
+        stored = torch._neg_view(tensor) if self.negated else tensor  # Or asking would clone it.
+        self.fractal = int(torch_npu.get_npu_format(stored)) == FRACTAL_NZ
         if self.fractal and (tensor.storage_offset() or not tensor.is_contiguous()):
             raise NotImplementedError("the virtual card lacks views of FRACTAL_NZ tensors")
 
