@@ -97,8 +97,27 @@ def test_a_generation_through_the_ascend_kernel(pretrained):
     model, inputs = using("ascend"), encode(PROMPTS[:2])
     with use_backend("sim"), sim.record() as launches:
         ours = generate(model, inputs, tokens=3)
-    assert len(launches) == 3 * model.config.num_hidden_layers
+    # float32 takes the loop, with a softmax step for each of the two lengths.
+    assert len(launches) == 3 * 2 * model.config.num_hidden_layers
     assert_same(ours, generate(using("sdpa"), inputs, tokens=3))
+
+
+def test_float16_goes_through_the_fused_ascend_kernel(pretrained):
+    using, encode = pretrained
+    inputs = encode(PROMPTS[:2])
+
+    @torch.no_grad()
+    def states(name):
+        return using(name).base_model(**inputs)[0][inputs.attention_mask.bool()].float()
+
+    exact = states("eager")
+    with torch.autocast("cpu", torch.float16):
+        plain = states("eager")
+        with use_backend("sim"), sim.record() as launches:
+            ours = states("ascend")
+    layers = using("ascend").config.num_hidden_layers
+    assert [launch.kernel for launch in launches] == ["attention"] * layers
+    assert (ours - exact).norm() <= 2 * (plain - exact).norm()
 
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -84,7 +84,9 @@ def _attention(
     if "read_index" in kwargs and mask is not None:
         p = _problem(query, key, value, 0.0, scaling, softcap, s_aux)
         return _attend_requests(p, _add_bias(mask, position_bias), kwargs), None
-    if isinstance(mask, LazyMask):
+    if isinstance(mask, LazyMask) and mask.hides_nothing and mask.filled is None:
+        mask = None  # As in most steps of decoding.
+    elif isinstance(mask, LazyMask):
         fits = mask.shape == (query.shape[0], 1, query.shape[2], key.shape[2])
         if (
             fits

@@ -45,6 +45,7 @@ class LazyMask(Tensor):
     """To a model, the additive mask of "eager". It is filled in if the model computes with it."""
 
     visible: Visible
+    hides_nothing: bool
     filled: Tensor | None  # Once there, it is the truth: the model may have written to it.
 
     @classmethod
@@ -101,7 +102,8 @@ def make_mask(
                 **kwargs,
             )
         )
-    if kwargs.get("allow_is_bidirectional_skip") and all(x is None or x is False for x in visible):
+    hides_nothing = all(x is None or x is False for x in visible)
+    if hides_nothing and kwargs.get("allow_is_bidirectional_skip"):
         return None
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return _additive(
@@ -110,7 +112,7 @@ def make_mask(
     # NaN gives away any reader that gets round __torch_function__.
     unfilled = torch.full((), torch.nan, dtype=dtype, device=device)
     mask = unfilled.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
-    mask.visible, mask.filled = visible, None
+    mask.visible, mask.hides_nothing, mask.filled = visible, hides_nothing, None
     return mask
 
 
