@@ -77,7 +77,7 @@ class Modelled:
     cores: int
     traffic_over_minimum: float | None
     cycles: float
-    cycles_over_roofline: float
+    cycles_over_roofline: float | None
     microseconds: float
     terabytes_per_second: float | None  # Counting the minimum only.
     cube_share: float | None  # Of the cubes' peak for 16-bit floats.
@@ -172,12 +172,14 @@ def model(case: Case) -> Modelled:
     traffic = sum(launch.gm_read_bytes + launch.gm_written_bytes for launch in launches)
     cycles = sum(launch.cycles for launch in launches)
     microseconds = sum(launch.cycles / launch.megahertz for launch in launches)
+    roofline = sum(launch.roofline_cycles or 0 for launch in launches)
+    longest = max(launches, key=lambda launch: launch.cycles)
     return Modelled(
         case=case.name,
         cores=max(launch.cores for launch in launches),
         traffic_over_minimum=traffic / contest.min_bytes if contest.min_bytes else None,
         cycles=cycles,
-        cycles_over_roofline=cycles / sum(launch.roofline_cycles or 0 for launch in launches),
+        cycles_over_roofline=cycles / roofline if longest.roofline_cycles else None,
         microseconds=microseconds,
         terabytes_per_second=contest.min_bytes and contest.min_bytes / microseconds / 1e6,
         cube_share=contest.flops and contest.flops / (cycles * _CUBE_FLOPS_PER_CYCLE),

@@ -30,7 +30,7 @@ def modelled_table(rows: Sequence[Modelled]) -> str:
         "cores": lambda row: str(row.cores),
         "traffic / minimum": lambda row: _cell(row.traffic_over_minimum, ".3f"),
         "modelled cycles": lambda row: f"{row.cycles:,.0f}",
-        "cycles / roofline": lambda row: f"{row.cycles_over_roofline:.2f}",
+        "cycles / roofline": lambda row: _cell(row.cycles_over_roofline, ".2f"),
         "modelled µs": lambda row: f"{row.microseconds:,.1f}",
         "TB/s": lambda row: _cell(row.terabytes_per_second, ".2f"),
         "of the cubes' peak": lambda row: _cell(row.cube_share, ".0%"),

@@ -264,6 +264,8 @@ def test_the_roofline_counts_visible_scores(backend):
     (launch,) = check(make([300], [700], width=1, min_diagonal=-450, **CAUSAL))
     visible = torch.ones(300, 700).tril(400).triu(400 - 450).sum()
     assert launch.roofline_cycles == pytest.approx(2 * visible * 7 / 64 / 48, abs=1)
+    (launch,) = check(make([5], [40], keys="paged"))
+    assert launch.roofline_cycles is None
 
 
 @on_the_model
