@@ -46,8 +46,8 @@ inline bool FitVectorCore(Tiling& t, int64_t ub_bytes) {
     t.scratch_bytes = 2 * kSpreadFloats * sizeof(float);
     for (uint32_t pitch = kRepeatFloats; pitch <= t.block_keys; pitch += kRepeatFloats) {
       const TileShape tile{ChunkRows(t.tile_floats, pitch), pitch, pitch, TileLayout::kNd};
-      t.scratch_bytes = Greater(
-          t.scratch_bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
+      t.scratch_bytes =
+          Greater(t.scratch_bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
     }
     if (VectorCoreBytes(t) <= ub_bytes) return true;
   }
