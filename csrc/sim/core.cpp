@@ -68,8 +68,22 @@ Clock Core::After(pipe_t pipe) const {
 Instruction& Core::Issue(pipe_t pipe, double cycles) {
   CheckPipe(pipe);
   log.push_back({call, pipe, Before(pipe), {}, cycles, {}});
-  issued_[pipe] = log.size();
+  latest_ = issued_[pipe] = log.size();
   return log.back();
+}
+
+void Core::IssueLocalAccess() {
+  constexpr int kLongestRun = 128;  // Bounds the search, and how far an access moves in time.
+  if (calls != run_.next_call || run_.accesses == kLongestRun) run_ = {calls, log.size()};
+  ++run_.next_call;
+  ++run_.accesses;
+  const auto same = std::find_if(log.begin() + run_.first_entry, log.end(), [&](const auto& entry) {
+    return entry.call.name == call.name && entry.call.site.line == call.site.line &&
+           entry.call.site.file == call.site.file;
+  });
+  if (same == log.end()) return void(Issue(PIPE_S, kScalarAccessCycles));
+  same->cycles += kScalarAccessCycles;
+  latest_ = same - log.begin() + 1;
 }
 
 void Core::Await(pipe_t pipe, const Clock& clock) { Merge(awaited_[pipe], clock); }
@@ -143,6 +157,7 @@ bool Core::InsertCompilerSync(Sequence earlier) {
   finished[first.pipe] = earlier;
   Await(second.pipe, finished);
   Merge(second.after, finished);
+  run_ = {};  // Later accesses must not join entries from before the wait.
   return true;
 }
 
@@ -209,7 +224,8 @@ LocalMemory& Core::Borrow(Memory memory) {
 
 LocalMemory& Core::Use(Memory memory) {
   LocalMemory& mine = Borrow(memory);
-  mine.Begin(log.back().pipe, log.size(), log.back().after);
+  const Instruction& last = log.back();
+  mine.Begin(last.pipe, latest_, last.pipe == PIPE_S ? Before(PIPE_S) : last.after);
   return mine;
 }
 

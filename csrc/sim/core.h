@@ -47,6 +47,9 @@ class Core {
 
   // Logs the current call as the next instruction of `pipe`.
   Instruction& Issue(pipe_t pipe, double cycles = 0);
+  // The same for a scalar load or store of UB. In an unbroken run of those, the accesses of one
+  // line share an entry, so that a scalar loop does not fill the log.
+  void IssueLocalAccess();
 
   // What is sure to have finished before the next instruction of `pipe` starts.
   Clock Before(pipe_t pipe) const;
@@ -85,7 +88,8 @@ class Core {
   const Chip& chip;
   const CoreId id;
   const int number;
-  Call call;  // The one being run.
+  Call call;          // The one being run.
+  int64_t calls = 0;  // So far.
   std::vector<Instruction> log;
   Clocks other_cores;  // By number: what cross-core flags have shown to be finished.
   Allocator allocator;
@@ -107,10 +111,18 @@ class Core {
     Clock clock;
   };
 
+  struct AccessRun {
+    int64_t next_call = 0;
+    size_t first_entry = 0;
+    int accesses = 0;
+  };
+
   int FlagKey(AscendC::HardEvent event, int id) const;
   LocalMemory& Borrow(Memory memory);
   Bytes Touch(const Local& tensor, int64_t offset, int64_t bytes, bool write);
 
+  Sequence latest_ = 0;  // The last in the log, unless it is an access that shares an entry.
+  AccessRun run_;
   Clock issued_{};
   std::array<Clock, kPipes> awaited_{};
   std::vector<Flag> raised_;

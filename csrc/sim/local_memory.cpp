@@ -60,17 +60,18 @@ LocalMemory::LocalMemory(Memory memory)
 
 void LocalMemory::Reset() {
   At(0).Poison(poison_.size());
-  if (stamp_ > UINT32_MAX / 2) {
+  if (highest_stamp_ > UINT32_MAX / 2) {
     history_.assign(history_.size(), {});
-    stamp_ = 0;
+    highest_stamp_ = 0;
   }
-  base_ = stamp_;
+  base_ = highest_stamp_;
 }
 
 void LocalMemory::Begin(pipe_t pipe, Sequence sequence, const Clock& after) {
   const Lanes& writers = kWriters[static_cast<int>(memory_)];
   const Lanes& readers = kReaders[static_cast<int>(memory_)];
   stamp_ = base_ + sequence;
+  highest_stamp_ = std::max(highest_stamp_, stamp_);
   finished_on_own_pipe_ = base_ + after[pipe];
   for (int lane = 0; lane < kLanes; ++lane) {
     finished_writes_[lane] = base_ + after[writers[lane]];

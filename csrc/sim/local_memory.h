@@ -93,6 +93,7 @@ class LocalMemory {
   std::vector<History> history_;
   uint32_t base_ = 0;
   uint32_t stamp_ = 0;
+  uint32_t highest_stamp_ = 0;
   int write_lane_ = 0;
   int read_lane_ = 0;
   uint32_t finished_on_own_pipe_ = 0;

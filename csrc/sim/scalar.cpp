@@ -8,7 +8,7 @@ namespace {
 
 Core& IssueAccess(const Call& call) {
   Core& core = Enter(call);
-  core.Issue(PIPE_S, kScalarAccessCycles);
+  core.IssueLocalAccess();
   return core;
 }
 

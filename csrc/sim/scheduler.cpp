@@ -67,6 +67,7 @@ Core& Enter(const Call& call) {
   if (!current) throw std::logic_error(Describe(call) + " is called outside a kernel");
   Core& core = RunningCore();
   core.call = call;
+  ++core.calls;
   current->Spend(kEffortOfACall);
   return core;
 }

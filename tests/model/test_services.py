@@ -7,6 +7,7 @@ from torch_ascend_ops import sim
 
 from .results import results, same
 
+SCALAR_ACCESS_CYCLES = 11
 INSERTED = ["V_V", "V_S", "S_V", "MTE2_S", "S_MTE2", "S_MTE3", "MTE3_S in global memory"]
 NOT_INSERTED = ["MTE2_V", "V_MTE3", "MTE3_MTE2", "MTE2_MTE2", "MTE3_MTE3", "pointer", "bystander"]
 
@@ -26,6 +27,26 @@ def test_the_cube_core_gets_no_credit(run):
 def test_inserted_barriers_give_the_right_values(run):
     x = torch.arange(64.0)
     same(results(run, "Chain", x, count=64, strict=False), x + 8)
+
+
+def test_a_scalar_loop_may_pass_the_limit_on_instructions(run):
+    x, cycles = torch.ones(2048), []
+    for turns in (8, 6_000_008):
+        out = torch.zeros(8)
+        with sim.record() as launches:
+            assert run("ScalarLoop", x, out, turns) is None
+        assert out.tolist() == [1 + turns // 8] * 8
+        cycles.append(launches[0].cycles)
+    assert cycles[1] - cycles[0] == pytest.approx(6_000_000 * 3 * SCALAR_ACCESS_CYCLES, abs=1)
+
+
+def test_a_scalar_loop_does_not_run_during_its_own_wait(run):
+    with sim.record() as launches:
+        for busy in (0, 1):
+            run("ScalarLoopAfterAWait", torch.ones(2048), torch.zeros(8), busy, strict=False)
+    free, waiting = launches
+    delay = waiting.pipe_cycles["V"] - SCALAR_ACCESS_CYCLES  # Only the first load goes before.
+    assert waiting.cycles - free.cycles >= delay > 0
 
 
 @pytest.mark.parametrize(
