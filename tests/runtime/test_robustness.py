@@ -154,6 +154,19 @@ assert os.wait()[1] == 0
 """)
 
 
+def test_the_first_exponentials_of_a_process_are_accurate():
+    """Left to itself, torch gets some of these wrong on a Xeon."""
+    run_program("""
+import os, torch, torch_ascend_ops
+for _ in range(200):
+    if os.fork() == 0:
+        torch.set_num_threads(4)
+        x = torch.rand(256, 256) + 1
+        os._exit(int((x.exp() / x.double().exp() - 1).abs().max() > 1e-6))
+    assert os.wait()[1] == 0
+""")
+
+
 def test_on_a_small_stack():
     run_program("""
 import threading, torch, torch_ascend_ops as ops

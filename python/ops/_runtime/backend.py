@@ -17,6 +17,10 @@ from .torch_private import run_while_tracing
 CPU_BACKENDS = ("reference", "cpu", "sim")
 _VARIABLE = "TORCH_ASCEND_OPS_BACKEND"
 
+# If threads share a process's first exp or log, torch's MKL may give one of them only four digits
+# (pytorch/pytorch#188792). The reference backend needs both, so make that call on one thread.
+torch.ones(1, dtype=torch.float32, device="cpu").exp()
+
 
 class _Choice(threading.local):
     backend: str | None = None
