@@ -18,19 +18,19 @@ _ENUM = re.compile(r"enum\s*\w*\s*\{(.*?)\}", re.S)
 _ENTRY = re.compile(r"^ASCEND_OPS_ENTRY\((\w+), (\w+)\);", re.M)
 _LETTERS = {"int64_t": "q", "double": "d"}  # Of Python's struct module, in which a pointer is P.
 
-Members = list[tuple[str, str]]  # (type, name)
+Members = list[tuple[str, str, int]]  # (type, name, length if it is an array and else 0)
 
 
 def source() -> str:
     """The C++ file that defines ascend_ops_interface."""
     headers = sorted(API.glob("*.h"))
     text = re.sub(r"//.*", "", "".join(header.read_text() for header in headers))
-    structs = {name: _members(body) for body, name in _STRUCT.findall(text)}
     constants = {
         name: int(base) << int(shift or 0)
         for body in _ENUM.findall(text)
         for name, base, shift in re.findall(r"(\w+) = (-?\d+)(?: << (\d+))?", body)
     }
+    structs = {name: _members(body, constants) for body, name in _STRUCT.findall(text)}
     description = {
         "structs": {name: list(_fields(structs, name)) for name in structs},
         "entries": dict(_ENTRY.findall(text)),
@@ -47,20 +47,21 @@ def source() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _members(body: str) -> Members:
-    return re.findall(r"\s*([^;]+?) (\w+);", body)
+def _members(body: str, constants: dict[str, int]) -> Members:
+    found = re.findall(r"\s*([^;]+?) (\w+)(?:\[(\w+)\])?;", body)
+    return [(kind, name, constants[length] if length else 0) for kind, name, length in found]
 
 
-def _fields(structs: dict[str, Members], struct: str) -> Iterator[tuple[str, str]]:
-    """(name, letters) for each value that Python supplies.
+def _fields(structs: dict[str, Members], struct: str) -> Iterator[tuple[str, str, int]]:
+    """(name, letters, length) for each value that Python supplies.
 
     A struct of `data` and strides takes one tensor. Any other struct gives its fields to the outer.
     """
-    for kind, name in structs[struct]:
+    for kind, name, length in structs[struct]:
         if kind not in structs:
-            yield name, "P" if kind.endswith("*") else _LETTERS.get(kind, "?")
-        elif all(field == "data" or field.endswith("_stride") for _, field in structs[kind]):
-            yield name, "".join(letters for _, letters in _fields(structs, kind))
+            yield name, "P" if kind.endswith("*") else _LETTERS.get(kind, "?"), length
+        elif all(field == "data" or field.endswith("_stride") for _, field, _ in structs[kind]):
+            yield name, "".join(letters for _, letters, _ in _fields(structs, kind)), length
         else:
             yield from _fields(structs, kind)
 
@@ -68,8 +69,9 @@ def _fields(structs: dict[str, Members], struct: str) -> Iterator[tuple[str, str
 def _claims(structs: dict[str, Members], struct: str) -> Iterator[str]:
     """That the members have types that Python can fill, with nothing between or after them."""
     offset = "0"
-    for kind, name in structs[struct]:
-        known = kind in _LETTERS or kind in structs or kind.endswith("*")
+    for element, name, length in structs[struct]:
+        known = element in _LETTERS or element in structs or element.endswith("*")
+        kind = f"{element}[{length}]" if length else element
         yield f"std::is_same_v<decltype({struct}::{name}), {kind}> && {str(known).lower()}"
         yield f"offsetof({struct}, {name}) == {offset}"
         offset = f"offsetof({struct}, {name}) + sizeof({kind})"

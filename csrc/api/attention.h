@@ -1,23 +1,14 @@
 // Fused attention and its gradient, over dense, packed and paged sequences.
 #pragma once
 
-#include "api/entry.h"
-
-// Element (b, h, t, c) of [batch, heads, tokens, columns]. An input's strides may be anything from
-// 0 up, but its columns are adjacent. An axis of size 1 may have any stride, which is not to be
-// used.
-typedef struct {
-  void* data;
-  int64_t batch_stride;
-  int64_t head_stride;
-  int64_t token_stride;
-  int64_t column_stride;
-} AttentionTensor;
+#include "api/attention_program.h"
 
 enum AttentionLimits {
   kMaxAttentionTokens = 1 << 30,  // Of query_tokens, and of a batch entry's or a table row's slots.
   kMaxAscendAttentionWidth = 256,
 };
+
+enum AttentionBlockState { kHiddenBlock = 0, kPartialBlock = 1, kFullBlock = 2 };
 
 // Sequence n's queries:
 //   dense    all query_tokens of batch entry n
@@ -32,8 +23,12 @@ enum AttentionLimits {
 // Any form of queries goes with any form of keys. A sequence may have no queries, or no keys. What
 // lies outside every sequence (tokens, slots, table entries) has no effect, whatever it holds.
 //
+// Columns are adjacent in every tensor, with these exceptions. On cpu, key, value and mask may have
+// any column stride. On sim and npu, key and value may each have adjacent tokens instead.
+//
 // Bounds, begins, ends and the table are in device memory. For CPU tensors the caller has checked
-// them. On a card nobody has: a sequence whose range is reversed or out of bounds, or that has a
+// them, except for the entries of pages that lie wholly outside the diagonals of every query.
+// On a card nobody has: a sequence whose range is reversed or out of bounds, or that has a
 // visible key in a page outside [0, key_batch), causes no access out of bounds, and its queries get
 // NaN.
 //
@@ -43,11 +38,24 @@ enum AttentionLimits {
 //
 //   score = scale * q . k
 //   score = softcap * tanh(score / softcap)                  if softcap > 0
-//   score = score - alibi_slopes[n][h] * |d - alibi_diagonal|
+//   score = the program's score steps, applied to score
 //   score = score + mask                                     if the mask is of a float type
-//   score = -inf, even if NaN, unless min_diagonal <= d <= max_diagonal and a kBool mask is set
+//   score = -inf, even if NaN, unless the key is visible
 //   lse   = log(exp(sinks[h]) + sum of exp(score))
-//   out   = sum of exp(score - lse) * v
+//   out   = sum of exp(score - lse) * kept * v
+//
+// A key is visible if min_diagonal <= d <= max_diagonal, a kBool mask is set, and its block is
+// either full, or partial and the program's mask steps give true. Without blocks, all are partial.
+//
+// Without dropout `kept` is 1. With it, in unsigned 32-bit arithmetic:
+//
+//   fold(x) = x ^ (x >> 16)
+//   mix(x)  = fold(fold(fold(x) * 0x9E3779B9) * 0xBB67AE85)
+//   base    = mix(mix(dropout_seeds[query's batch entry]) + h)
+//   draw    = (mix(base + query's token) | 1) * (mix(mix(base) + key's slot) | 1)
+//   kept    = dropout_scale if draw, as a signed number, is at least dropout_threshold, and else 0
+//
+// So a score costs one multiplication, and only rows and columns need xor, which an A2 lacks.
 //
 // A row whose lse is -inf gives out = 0. So do packed queries outside every sequence, whose lse is
 // -inf even with sinks. A NaN or +inf score makes its row's out and lse NaN. A sequence's bits
@@ -88,38 +96,60 @@ typedef struct {
   // Null data, or indexed by the query's batch entry, head and token, and the key's slot.
   AttentionTensor mask;
   int64_t mask_dtype;  // kBool, which is a byte, or kFloat32 or dtype.
+
+  // Null data, or an AttentionBlockState byte for each block of block_queries x block_keys scores,
+  // indexed like the mask. Any other byte means partial. There are no bounds, begins, ends or
+  // table.
+  AttentionTensor blocks;
+  int64_t block_queries;  // Each is from 1 to kMaxAttentionTokens.
+  int64_t block_keys;
+
+  const int32_t* dropout_seeds;  // Null, or [query's batch].
+  int64_t dropout_threshold;  // A multiple of 256 within the range of int32, so exact as a float.
+  double dropout_scale;
+
+  AttentionProgram program;
 } AttentionProblem;
 
-// The kernel writes every element of out and lse.
+// The kernel writes every element of its outputs.
 typedef struct {
   AttentionProblem problem;
   AttentionTensor out;  // Of dtype, with query's shape but value_width columns.
   float* lse;           // Contiguous [query's batch, heads, query_tokens].
+  // Both null, or both like lse. With them, a large score has the bits that the backward will find.
+  float* max_scores;   // The row's largest score or sink. -inf where lse is.
+  float* weight_sums;  // Of exp(score - lse) and the sink's. It is 1 where lse is -inf, and about 1
+                       // elsewhere, unless lse is so large that rounding it has lost log(sum).
 } AttentionArgs;
 
 ASCEND_OPS_ENTRY(attention, AttentionArgs);
 
+// First, each row of grad_out and grad_lse is divided by its weight_sums. Then:
+//
 //   p          = exp(score - lse), or 0 in a row whose lse is -inf
 //   delta      = grad_out . out - grad_lse, or 0 in such a row, whatever its gradients hold
-//   grad_score = p * (grad_out . v - delta)
+//   grad_score = p * (kept * grad_out . v - delta)
 //
+// The program's gradient steps take grad_score back to the capped score, and add to the sums.
 // The caller gets the sinks' gradient from delta: it is the sum of -exp(sink - lse) * delta.
-// A key that is hidden from a query adds nothing to that query's gradient, even if it holds NaN.
+// A score whose p is 0 adds nothing to any gradient, even if its key or the program gives NaN.
 //
-// The kernel writes every element of its four outputs, with zeros outside the sequences. Pages may
-// be shared, so with a block table grad_key and grad_value are rows of slots, [sequences,
-// key_heads, table_width * key_tokens, columns], which the caller adds into pages.
+// The kernel writes every element of the three gradients and delta, with zeros outside the
+// sequences. Each gradient has its input's shape, so a shared page gets the sum of its uses.
 typedef struct {
   AttentionProblem problem;
   AttentionTensor out;
   const float* lse;
   AttentionTensor grad_out;
-  const float* grad_lse;  // Null, or like lse.
-  int64_t deterministic;  // Whether the bits must repeat from run to run. On cpu they always do.
+  const float* grad_lse;     // Null, or like lse.
+  const float* weight_sums;  // Null for ones, or like lse.
+  int64_t deterministic;     // Whether the bits must repeat from run to run. On cpu they always do.
   AttentionTensor grad_query;
   AttentionTensor grad_key;
   AttentionTensor grad_value;
   float* delta;  // Like lse.
+  // Floats, which the caller has cleared. On sim and npu there are none if `deterministic` is set.
+  AttentionTensor sums[kMaxProgramSums];
 } AttentionBackwardArgs;
 
 ASCEND_OPS_ENTRY(attention_backward, AttentionBackwardArgs);

@@ -2,9 +2,9 @@
 //
 // Each op has a header here with one struct of arguments per entry point. These are the structs'
 // only definition: csrc/interface.py describes them to Python, which fills them by name. A field is
-// an int64_t, a double, a pointer or another such struct, one to a line. Sizes, pitches and strides
-// count elements. The caller has checked the arguments, settled the empty cases and allocated every
-// buffer.
+// an int64_t, a double, a pointer, another such struct or an array, one to a line. Sizes, pitches
+// and strides count elements. The caller has checked the arguments, settled the empty cases and
+// allocated every buffer.
 #pragma once
 
 #include <stdint.h>

@@ -41,7 +41,7 @@ _plans: dict[Any, _Plan | None] = {}
 
 
 def is_open(tensors: Sequence[Tensor]) -> bool:
-    return nothing_intercepts(tensors) and cpu_backend(tensors[0]) == "cpu"
+    return False and nothing_intercepts(tensors) and cpu_backend(tensors[0]) == "cpu"
 
 
 def attend(

@@ -34,7 +34,7 @@ def serves(backend: str, p: Problem) -> bool:
 
 
 def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
-    return launch(kernels[backend].attention, p)
+    return launch(functools.partial(kernels[backend].attention, max_scores=None, weight_sums=None), p)
 
 
 def backward(
@@ -56,6 +56,8 @@ def backward(
         grad_key=grads.key,
         grad_value=grads.value,
         delta=grads.delta,
+        weight_sums=None,
+        sums=(),
     )
     launch(kernel, p, (_with_adjacent_columns(out), lse.contiguous()))
     return grads
@@ -109,6 +111,19 @@ def launch(
         sinks=None if sinks is None else sinks.float().contiguous(),
         mask=mask,
         mask_dtype=DTYPE_CODES[torch.bool if mask is None else mask.dtype],
+        blocks=None,
+        block_queries=1,
+        block_keys=1,
+        dropout_seeds=None,
+        dropout_threshold=0,
+        dropout_scale=1.0,
+        score_steps=0,
+        mask_steps=0,
+        gradient_steps=0,
+        registers=0,
+        mask_register=0,
+        steps=(),
+        operands=(),
         out=outputs[0],
         lse=outputs[1],
     )

@@ -108,9 +108,10 @@ class Server:
     def launch(self, isa, entry, args, tensors):
         library = libraries.loaded[self._backend]
         fields = library.interface["structs"][library.interface["entries"][entry]]
-        letters = "".join(letters for _, letters in fields)
+        letters = "".join(letters * (length or 1) for _, letters, length in fields)
         words = list(struct.unpack(f"{len(letters)}q", args))
-        pointers = [i for i, letter in enumerate(letters) if letter == "P"]
+        pointers = [i for i, letter in enumerate(letters) if letter == "P" and words[i]]
+        tensors = [tensor for tensor in tensors if tensor is not None and tensor.data_ptr()]
         spans, buffers = _spans(zip(pointers, tensors, strict=True)), []
         for start, stop, inside in spans:
             for i in inside:
@@ -147,7 +148,7 @@ class Server:
 def _spans(fields):
     """(start, stop, the words that point there) for each run of memory that tensors cover."""
     spans = []
-    for start, i, tensor in sorted((t.data_ptr(), i, t) for i, t in fields if t is not None):
+    for start, i, tensor in sorted((t.data_ptr(), i, t) for i, t in fields):
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         stop = start + (last + 1) * tensor.element_size() * bool(tensor.numel())
         if spans and start < spans[-1][1]:
