@@ -5,7 +5,7 @@ from ._attention.flash import flash_attention
 from ._attention.flex import flex_attention
 from ._attention.merge import finalize_attention, merge_attention
 from ._attention.ring import ring_attention
-from ._attention.transformers import register_transformers_attention
+from ._integrations.transformers import register_transformers_attention
 from ._pows import pows
 from ._reduce.argmax import argmax
 from ._reduce.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum

@@ -14,7 +14,7 @@ _MOVED = {
     "_libraries": "_runtime.libraries",
     "_ring_attention": "_attention.ring",
     "_sparse_linear": "_sparse.linear",
-    "_transformers": "_attention.transformers",
+    "_transformers": "_integrations.transformers",
 }
 
 

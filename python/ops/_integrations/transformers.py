@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .flash import flash_attention
-from .inputs import dropout_options, prepare
-from .ops import fused_attention
-from .problem import Problem
+from .._attention.flash import flash_attention
+from .._attention.inputs import dropout_options, prepare
+from .._attention.ops import fused_attention
+from .._attention.problem import Problem
 from .transformers_mask import LazyMask, Visible, make_mask
 
 _NAME = "ascend"

@@ -1,0 +1,1 @@
+"""The ops behind the interfaces of other libraries."""
