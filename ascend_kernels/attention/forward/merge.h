@@ -4,8 +4,8 @@
 
 #include "attention/forward/results.h"
 #include "common/pipeline.h"
-#include "torch_ascend_ops/columns.h"
 #include "torch_ascend_ops/convert.h"
+#include "torch_ascend_ops/detail/columns.h"
 
 namespace ascend_ops::attention::forward {
 

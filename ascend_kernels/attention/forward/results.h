@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/forward/walk.h"
-#include "torch_ascend_ops/rows.h"
+#include "torch_ascend_ops/detail/rows.h"
 
 namespace ascend_ops::attention::forward {
 

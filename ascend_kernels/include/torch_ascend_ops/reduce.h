@@ -4,7 +4,8 @@
 //   DivideBy(sums, valid_cols, scratch, rows);
 //   ReduceColumns<Binary::kMin>(lowest, x, scratch, rows, cols);
 //
-// ReduceColumns is in columns.h and the float ReduceRows in rows.h. Widen 16-bit data first.
+// ReduceColumns is in detail/columns.h and the float ReduceRows in detail/rows.h. Widen 16-bit
+// data first.
 #pragma once
 
 #include "torch_ascend_ops/convert.h"
