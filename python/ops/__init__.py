@@ -9,7 +9,7 @@ from ._integrations.transformers import register_transformers_attention
 from ._pows import pows
 from ._reduce.argmax import argmax
 from ._reduce.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum
-from ._runtime import released_modules as _released_modules
+from ._runtime import public_names as _public_names
 from ._runtime.backend import backend_for, use_backend
 from ._runtime.libraries import get_include
 from ._softmax import (
@@ -27,6 +27,8 @@ from ._sparse.functions import (
     sparse4to2_unpack,
 )
 from ._sparse.linear import Sparse4to2Linear
+
+__version__ = "0.2.0"
 
 __all__ = [
     "SoftmaxStep",
@@ -61,4 +63,4 @@ __all__ = [
     "use_backend",
 ]
 
-_released_modules.keep_importable()
+_public_names.publish(__name__)

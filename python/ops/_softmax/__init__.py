@@ -1,7 +1,5 @@
 """Typed wrappers of the online softmax ops."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """A linear layer for inference, on the 2:4 sparse int8 matmul."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -30,8 +28,6 @@ class Sparse4to2Linear(nn.Module):
 
     Get one from `from_linear`, or construct one, which holds zeros, and load a state_dict into it.
     """
-
-    __module__ = "torch_ascend_ops._sparse_linear"  # torch.load's safe_globals go by this name.
 
     packed: Tensor
     index: Tensor
@@ -67,7 +63,7 @@ class Sparse4to2Linear(nn.Module):
             self.register_buffer(name, buffer)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, prune: bool = False) -> Sparse4to2Linear:
+    def from_linear(cls, linear: nn.Linear, *, prune: bool = False) -> "Sparse4to2Linear":
         """Quantises a layer whose weight is 2:4 sparse already, or with `prune=True` any layer.
 
         Pruning without retraining costs a model much of its accuracy: measure it.
@@ -113,7 +109,7 @@ class Sparse4to2Linear(nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Sparse4to2Linear:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Sparse4to2Linear":
         """`.half()` and its kin change the dtype of the bias alone, and no layout changes."""
 
         def convert(tensor: Tensor) -> Tensor:
