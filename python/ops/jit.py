@@ -10,10 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import sim
 from ._jit import card, host, parameters, source
 from ._jit.source import CompileError, Source, StrPath
-from ._runtime import npu
+from ._runtime import host_model, npu
 from ._runtime.libraries import Library
 
 __all__ = ["CompileError", "Kernel", "load"]
@@ -83,7 +82,7 @@ class Kernel:
         return card.build(self._file, self._name, self._parameters, digest)
 
     def _on_model(self, packed: bytes, tensors: Sequence[Tensor], workspace: bool = False) -> None:
-        with sim._launching(self._library, tensors, workspace=workspace, kernel=self._name):
+        with host_model.launching(self._library, tensors, workspace=workspace, kernel=self._name):
             failed = getattr(self._library, f"ascend_ops_{self._entry}")(packed)
             for region, tensor in enumerate(tensor for tensor in tensors if tensor.numel()):
                 if self._library.ascend_ops_sim_written(region):

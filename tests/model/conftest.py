@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_ascend_ops import jit, sim
+from torch_ascend_ops import jit
 from torch_ascend_ops._jit import parameters, source
+from torch_ascend_ops._runtime.host_model import current_chip
 
 CASES = {
     path: re.findall(r"^\w*CASE\w*\((\w+)", path.read_text(), re.MULTILINE)
@@ -31,7 +32,7 @@ def run():
     def run(name, source, result, option=0, *, strict=True):
         kernel = kernels(FILES[name], strict)[name]
         blocks_of = getattr(kernel._library, f"ascend_ops_blocks_of_{name}")
-        blocks = blocks_of(bool(option), sim._chip().cores)
+        blocks = blocks_of(bool(option), current_chip().cores)
         tensors = [source, result, torch.empty(4096, dtype=torch.uint8)]
         packed = parameters.pack(name, kernel._parameters, blocks, [*tensors, option])
         try:

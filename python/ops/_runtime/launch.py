@@ -12,8 +12,7 @@ from types import SimpleNamespace
 
 import torch
 
-from .. import sim
-from . import npu
+from . import host_model, npu
 from .chips import Chip
 from .libraries import loaded
 from .structs import Tensors, by_name
@@ -34,12 +33,12 @@ def _cpu_call(entry: str, threads: int) -> tuple[Callable[[bytes, bytes], int], 
 
 
 def _on_sim(entry: str, args: bytes, tensors: Tensors) -> None:
-    library, chip = loaded["sim"], sim._chip()
+    library, chip = loaded["sim"], host_model.current_chip()
     used = [tensor for tensor in tensors if tensor is not None]
     workspace = library.new_workspace(entry, args, chip, used[0])
     if workspace is not None:
         used.append(workspace)
-    with sim._launching(library, used, workspace=workspace is not None):
+    with host_model.launching(library, used, workspace=workspace is not None):
         library.run(entry, args, library.device(chip, workspace))
 
 

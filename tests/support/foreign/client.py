@@ -24,6 +24,7 @@ from torch_ascend_ops import sim
 from torch_ascend_ops._runtime import launch as launch_module
 from torch_ascend_ops._runtime import libraries
 from torch_ascend_ops._runtime.chips import Chip
+from torch_ascend_ops._runtime.host_model import current_chip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Server:
                 words[i] -= start
             buffers += [_numbers(start % 64), _blob(ctypes.string_at(start, stop - start))]
             buffers += [_numbers(len(inside), *inside)]
-        chip = Chip(torch.get_num_threads(), 0) if self._backend == "cpu" else sim._chip()
+        chip = Chip(torch.get_num_threads(), 0) if self._backend == "cpu" else current_chip()
         request = [
             _blob(entry.encode()),
             _blob((isa or "").encode()),
