@@ -160,3 +160,15 @@ def register_named_tuple(cls: type) -> None:
     torch.utils._pytree._register_namedtuple(
         cls, serialized_type_name=f"torch_ascend_ops.{cls.__name__}"
     )
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raises ValueError unless it holds. A compiled graph raises RuntimeError when it runs."""
+    if not can_read(condition):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
+# How Dynamo asks a subclass of Tensor whether it is a view, as __torch_function__ sees it.
+VIEW_QUERIES = Tensor._base.__get__, Tensor._is_view  # type: ignore[union-attr]
