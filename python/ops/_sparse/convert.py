@@ -6,7 +6,6 @@ import dis
 import functools
 import inspect
 import itertools
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .dense import as_linear, dense_shape, imported
 from .linear import Sparse4to2Linear
 
 _OP = "sparse4to2_convert"
@@ -29,35 +29,47 @@ def sparse4to2_convert(model: _M, *, prune: bool = False, skip: Iterable[str] = 
     Args:
         prune: drop the two smaller weights of every four. Otherwise they must be zero already.
         skip: `fnmatch` patterns of the layers to leave, such as "lm_head" or "*.self_attn.*".
+            One that matches none is an error.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"{_OP}: model must be an nn.Module, got {type(model).__name__}")
     if dense_shape(model):
         raise TypeError(f"{_OP}: model is itself a layer; use Sparse4to2Linear.from_linear")
-    chosen = _choose(model, [skip] if isinstance(skip, str) else list(skip))
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in patterns:
+        _check_pattern(model, pattern)
+    chosen = _choose(model, patterns)
     for name in itertools.chain(*chosen.values()):
         _check_weight_is_unread(model, name)
     converted = {dense: _convert(names[0], dense, prune) for dense, names in chosen.items()}
     for dense, names in chosen.items():
         for name in names:
             model.set_submodule(name, converted[dense])
-    if converted and isinstance(model, _imported("transformers.modeling_utils", "PreTrainedModel")):
-        from .quantizer import record_layers
-
-        record_layers(model)
+    if isinstance(model, imported("transformers.modeling_utils", "PreTrainedModel")):
+        register_transformers_quantization()
     return model
 
 
 def register_transformers_quantization() -> None:
-    """Lets `from_pretrained` load a model that was saved after `sparse4to2_convert`."""
+    """Lets `from_pretrained` load a model that was saved with sparse layers."""
     from . import quantizer  # noqa: F401  (importing it registers it)
 
 
-def dense_shape(module: nn.Module) -> tuple[int, int] | None:
-    """`(in_features, out_features)` if it is a layer of a kind that is converted."""
-    if isinstance(module, nn.Linear):
-        return module.in_features, module.out_features
-    return tuple(module.weight.shape) if _is_conv1d(module) else None  # type: ignore[arg-type, return-value]
+def _check_pattern(model: nn.Module, pattern: str) -> None:
+    """A pattern that is meant to spare some layers, but names none, would have them pruned."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    matched = [module for name, module in modules.items() if fnmatchcase(name, pattern)]
+    if any(dense_shape(module) or isinstance(module, Sparse4to2Linear) for module in matched):
+        return
+    if matched and not any(dense_shape(inner) for module in matched for inner in module.modules()):
+        return  # A norm or an embedding, which does stay as it is.
+    layers = [name for name, module in modules.items() if dense_shape(module)]
+    guesses = f"*.{pattern}", f"{pattern}.*", f"*.{pattern}.*"
+    guess = next((g for g in guesses if any(fnmatchcase(name, g) for name in layers)), None)
+    raise ValueError(
+        f"{_OP}: {pattern!r} in skip matches no layer's whole name"
+        + (f"; did you mean {guess!r}?" if guess else f"; the first few are {layers[:3]}")
+    )
 
 
 def _choose(model: nn.Module, skip: list[str]) -> dict[nn.Module, list[str]]:
@@ -82,31 +94,12 @@ def _place(weight: Any) -> int:
 
 def _convert(name: str, dense: Any, prune: bool) -> Sparse4to2Linear:
     try:
-        return Sparse4to2Linear.from_linear(
-            _as_linear(dense) if _is_conv1d(dense) else dense, prune=prune
-        )
+        return Sparse4to2Linear.from_linear(as_linear(dense), prune=prune)
     except (TypeError, ValueError, RuntimeError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(
             f"{_OP}: layer {name!r} cannot be converted, and is not in skip: {error}"
         ) from error
-
-
-def _as_linear(conv: Any) -> nn.Linear:
-    if type(conv).forward is not _imported("transformers.pytorch_utils", "Conv1D").forward:
-        raise TypeError(f"{type(conv)} has a forward of its own")
-    linear = nn.Linear(conv.nx, conv.nf, device="meta")
-    linear.weight, linear.bias = nn.Parameter(conv.weight.detach().T), conv.bias
-    return linear.train(conv.training)
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    return isinstance(module, _imported("transformers.pytorch_utils", "Conv1D"))
-
-
-def _imported(module: str, name: str) -> Any:
-    """A class for isinstance. If its module is not imported yet, nothing is an instance."""
-    return getattr(sys.modules.get(module), name, ())
 
 
 def _check_weight_is_unread(model: nn.Module, name: str) -> None:

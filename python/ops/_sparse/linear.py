@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.checks import check_dtype, compute_dtype
+from .checkpoint import wrap_transformers
 from .format import MAX_K, check_two_of_four, pack, quantise_rows, stored_shapes
 from .functions import sparse4to2_prune
 
@@ -61,6 +62,11 @@ class Sparse4to2Linear(nn.Module):
         }
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
+        wrap_transformers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        wrap_transformers()
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, prune: bool = False) -> "Sparse4to2Linear":

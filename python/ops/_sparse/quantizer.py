@@ -1,6 +1,7 @@
-"""Takes a converted model through transformers' save_pretrained and from_pretrained.
+"""Builds a checkpoint's sparse layers inside transformers' from_pretrained.
 
-Importing this module needs transformers, and registers the method with it.
+Importing this module needs transformers, and registers the method with it. Pickles of a loaded
+model name its two classes.
 """
 
 from __future__ import annotations
@@ -10,33 +11,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers.modeling_utils  # noqa: F401  (what wrap_transformers wraps)
 from safetensors import safe_open
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .convert import dense_shape
+from .checkpoint import FORMAT_VERSION, METHOD, UNREGISTERED, damaged, tripwire, wrap_transformers
+from .dense import dense_shape
 from .linear import Sparse4to2Linear, check_state
 
-_METHOD = "sparse4to2"
-_FORMAT_VERSION = 1
+wrap_transformers()
 
 
-@register_quantization_config(_METHOD)
+@register_quantization_config(METHOD)
 class Sparse4to2Config(QuantizationConfigMixin):
     """`quantization_config` in config.json."""
 
     def __init__(self, layers: Any = None, format_version: Any = None, **_: Any) -> None:
-        if format_version != _FORMAT_VERSION:
+        if format_version != FORMAT_VERSION:
             raise ValueError(
-                f"this {_METHOD} checkpoint has format_version {format_version!r}, but this "
-                f"release of torch-ascend-ops reads {_FORMAT_VERSION}"
+                f"this {METHOD} checkpoint has format_version {format_version!r}, but this "
+                f"release of torch-ascend-ops reads {FORMAT_VERSION}"
             )
         if not isinstance(layers, list) or not all(isinstance(name, str) for name in layers):
-            raise _damaged(f"its quantization_config must list layers by name, got {layers!r}")
-        self.quant_method, self.format_version, self.layers = _METHOD, format_version, layers
+            raise damaged(f"its quantization_config must list layers by name, got {layers!r}")
+        self.quant_method, self.format_version, self.layers = METHOD, format_version, layers
 
 
-@register_quantizer(_METHOD)
+@register_quantizer(METHOD)
 class Sparse4to2Quantizer(HfQuantizer):
     requires_calibration = True  # It loads converted checkpoints, and converts nothing itself.
     is_trainable = False
@@ -45,10 +47,13 @@ class Sparse4to2Quantizer(HfQuantizer):
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        return model.state_dict() | dict.fromkeys(
-            _tripwire(_sparse_layers(model)), torch.zeros(1)
-        ), {}
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The hook that sees the configuration before the weights' file is looked for."""
+        if getattr(config, "transformers_weights", None) == UNREGISTERED:
+            del config.transformers_weights
+        return config
+
+    update_tp_plan = update_attn_implementation  # That hook in earlier releases of transformers.
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **kwargs: Any
@@ -57,46 +62,34 @@ class Sparse4to2Quantizer(HfQuantizer):
         _check_listing(listed, checkpoint_files or ())
         ignored = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
-            *map(re.escape, _tripwire(listed)),
+            *map(re.escape, tripwire(listed)),
         }
         model._keys_to_ignore_on_load_unexpected = ignored
         modules = dict(model.named_modules(remove_duplicate=False))
         for name in filter(None, (_name_in(model, modules, name) for name in listed)):
             if (shape := dense_shape(modules[name])) is None:
-                raise _damaged(f"{name} is no linear layer of {type(model).__name__}")
+                raise damaged(f"{name} is no linear layer of {type(model).__name__}")
             layer = Sparse4to2Linear(*shape, modules[name].bias is not None, device="meta")
             layer.weight = torch.empty(0, device="meta")  # Models' _init_weights reach for it.
             layer.weight._is_hf_initialized = True  # type: ignore[attr-defined]
             model.set_submodule(name, layer)
+            _untie(model, name)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        for name in _sparse_layers(model):
-            layer = model.get_submodule(name)
-            del layer.weight
-            _check_loaded(name, layer)
-        record_layers(model)
+        for name, layer in model.named_modules():
+            if isinstance(layer, Sparse4to2Linear):
+                del layer.weight
+                _check_loaded(name, layer)
         return model
 
 
-def record_layers(model: Any) -> None:
-    """Makes save_pretrained write down which of the model's layers are sparse."""
-    config = Sparse4to2Config(_sparse_layers(model), _FORMAT_VERSION)
-    model.config.quantization_config = config.to_dict()
-    model.hf_quantizer = Sparse4to2Quantizer(config)
-
-
-def _tripwire(layers: list[str]) -> list[str]:
-    """The key of one layer's dense weight, under which a checkpoint holds a single element.
-
-    Without our registration, transformers would give the layers random weights and only warn. A
-    weight of the wrong shape makes it raise. The layer is from the middle, so that it is no head's.
-    """
-    return [f"{name}.weight" for name in layers[len(layers) // 2 :][:1]]
-
-
-def _sparse_layers(model: Any) -> list[str]:
-    modules = model.named_modules(remove_duplicate=False)
-    return [name for name, module in modules if isinstance(module, Sparse4to2Linear)]
+def _untie(model: Any, name: str) -> None:
+    """A sparse layer shares nothing, even in the place of a head that the configuration ties."""
+    model.all_tied_weights_keys = {
+        target: source
+        for target, source in model.all_tied_weights_keys.items()
+        if name not in (target.rpartition(".")[0], source.rpartition(".")[0])
+    }
 
 
 def _name_in(model: Any, modules: dict[str, Any], name: str) -> str | None:
@@ -106,7 +99,7 @@ def _name_in(model: Any, modules: dict[str, Any], name: str) -> str | None:
         if candidate in modules:
             return candidate
     if type(model).__name__ in (model.config.architectures or ()):
-        raise _damaged(f"{type(model).__name__} has no layer {name}")
+        raise damaged(f"{type(model).__name__} has no layer {name}")
     return None
 
 
@@ -117,21 +110,17 @@ def _check_listing(listed: list[str], files: Sequence[str]) -> None:
         with safe_open(file, "pt") as tensors:
             stored += sum(key.endswith(".weight_shape") for key in tensors.keys())  # noqa: SIM118
     if stored > len(set(listed)):
-        raise _damaged(f"it holds {stored} layers, but its configuration lists {len(set(listed))}")
+        raise damaged(f"it holds {stored} layers, but its configuration lists {len(set(listed))}")
 
 
 def _check_loaded(name: str, layer: Sparse4to2Linear) -> None:
     """transformers sets buffers one by one, with none of load_state_dict's checks."""
     for key, buffer in layer.named_buffers():
         if not getattr(buffer, "_is_hf_initialized", False):
-            raise _damaged(f"{name}.{key} is missing, or has the wrong shape")
+            raise damaged(f"{name}.{key} is missing, or has the wrong shape")
     try:
         check_state(layer, layer.state_dict(prefix=f"{name}."), f"{name}.")
     except (TypeError, RuntimeError) as error:
-        raise _damaged(str(error)) from error
+        raise damaged(str(error)) from error
     if not (layer.weight_scale.isfinite() & (layer.weight_scale > 0)).all():
-        raise _damaged(f"{name}.weight_scale must be positive and finite")
-
-
-def _damaged(reason: str) -> ValueError:
-    return ValueError(f"this {_METHOD} checkpoint is damaged: {reason}")
+        raise damaged(f"{name}.weight_scale must be positive and finite")
