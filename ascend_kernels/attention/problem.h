@@ -1,53 +1,36 @@
 // The cores' copy of an AttentionProblem: it has no double and no host pointer.
 #pragma once
 
-#include "api/attention.h"
 #include "api/error.h"
-#include "common/copy.h"
+#include "attention/program/plan.h"
 
 namespace ascend_ops::attention {
 
-// An array in global memory, or 0.
-using DeviceAddress = uint64_t;
-
-inline DeviceAddress AddressOf(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-template <typename T>
-__aicore__ inline GlobalTensor<T> ArrayAt(DeviceAddress address) {
-  return Global<T>(reinterpret_cast<GM_ADDR>(address));
-}
-
-// [batch, heads, tokens, columns], with adjacent columns.
-struct Operand {
-  DeviceAddress address;
-  int64_t batch_stride;
-  int64_t head_stride;
-  int64_t token_stride;
+// An AttentionBlockState byte for each block of `queries` x `keys` scores.
+struct BlockMap {
+  Operand states;  // Without an address, every block is partial.
+  uint32_t queries, keys;
 };
-
-inline Operand MakeOperand(const AttentionTensor& tensor) {
-  return {AddressOf(tensor.data), tensor.batch_stride, tensor.head_stride, tensor.token_stride};
-}
-
-template <typename T>
-__aicore__ inline GlobalTensor<T> RowOf(const Operand& operand, int64_t batch, int64_t head,
-                                        int64_t token) {
-  return ArrayAt<T>(operand.address)[batch * operand.batch_stride + head * operand.head_stride +
-                                     token * operand.token_stride];
-}
 
 // The fields mean what they mean in AttentionProblem.
 struct Problem {
   int64_t sequences, heads, key_heads, query_tokens, key_batch, key_tokens, table_width;
   int64_t group;  // Query heads for each key head.
-  int64_t min_diagonal, max_diagonal, alibi_diagonal, alibi_pitch;
+  int64_t min_diagonal, max_diagonal, alibi_diagonal;
   Operand query, key, value, mask;
-  DeviceAddress query_bounds, key_bounds, key_begins, key_ends, block_table, alibi_slopes, sinks;
+  DeviceAddress query_bounds, key_bounds, key_begins, key_ends, block_table, sinks;
   uint32_t width, value_width;
   uint32_t mask_bytes;  // Of an element: 0 without a mask, 1 if boolean, else that of its type.
   uint32_t align_ends;
   float scale, softcap;
-  float scale_over_cap;  // 0 without a soft cap.
+  float scale_over_cap;                       // 0 without a soft cap.
+  uint32_t key_transposed, value_transposed;  // Whether tokens are adjacent instead of columns.
+  BlockMap blocks;
+  BlockMap mask_blocks;  // What the mask does to each block, if mask_blocks.h has been run.
+  DeviceAddress dropout_seeds;
+  float dropout_threshold;
+  float dropout_scale;  // 1 without dropout.
+  Program program;
 };
 
 inline int64_t CheckProblem(const AttentionProblem& problem) {
@@ -60,7 +43,8 @@ inline int64_t CheckProblem(const AttentionProblem& problem) {
   return kDone;
 }
 
-inline Problem MakeProblem(const AttentionProblem& given) {
+// The forward leaves the program's gradient steps out.
+inline Problem MakeProblem(const AttentionProblem& given, bool with_gradient_steps = true) {
   Problem p{};
   p.sequences = given.sequences;
   p.heads = given.heads;
@@ -73,7 +57,6 @@ inline Problem MakeProblem(const AttentionProblem& given) {
   p.min_diagonal = given.min_diagonal;
   p.max_diagonal = given.max_diagonal;
   p.alibi_diagonal = given.alibi_diagonal;
-  p.alibi_pitch = given.alibi_pitch;
   p.query = MakeOperand(given.query);
   p.key = MakeOperand(given.key);
   p.value = MakeOperand(given.value);
@@ -83,13 +66,10 @@ inline Problem MakeProblem(const AttentionProblem& given) {
   p.key_begins = AddressOf(given.key_begins);
   p.key_ends = AddressOf(given.key_ends);
   p.block_table = AddressOf(given.block_table);
-  p.alibi_slopes = AddressOf(given.alibi_slopes);
   p.sinks = AddressOf(given.sinks);
   p.width = static_cast<uint32_t>(given.width);
   p.value_width = static_cast<uint32_t>(given.value_width);
-  if (given.mask.data) {
-    p.mask_bytes = given.mask_dtype == kBool ? 1 : given.mask_dtype == kFloat32 ? 4 : 2;
-  }
+  if (given.mask.data) p.mask_bytes = DtypeBytes(given.mask_dtype);
   p.align_ends = given.align_ends != 0;
   p.scale = static_cast<float>(given.scale);
   if (given.softcap > 0) {
@@ -98,6 +78,16 @@ inline Problem MakeProblem(const AttentionProblem& given) {
     p.softcap = static_cast<float>(softcap);
     p.scale_over_cap = static_cast<float>(given.scale / softcap);
   }
+  p.key_transposed = given.width > 1 && given.key.column_stride != 1;
+  p.value_transposed = given.value_width > 1 && given.value.column_stride != 1;
+  if (given.blocks.data) {
+    p.blocks = {MakeOperand(given.blocks), static_cast<uint32_t>(given.block_queries),
+                static_cast<uint32_t>(given.block_keys)};
+  }
+  p.dropout_seeds = AddressOf(given.dropout_seeds);
+  p.dropout_threshold = static_cast<float>(given.dropout_threshold);
+  p.dropout_scale = given.dropout_seeds ? static_cast<float>(given.dropout_scale) : 1.0f;
+  p.program = MakeProgram(given.program, with_gradient_steps);
   return p;
 }
 

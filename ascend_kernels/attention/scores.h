@@ -1,63 +1,61 @@
-// Turns products q . k in UB into scores, in place: scale, soft cap, ALiBi, mask and the band of
-// diagonals. The band's mask is made on the core.
+// Turns products q . k in UB into scores, in place: the scale, the soft cap, the program's score
+// steps, the mask, the blocks with the program's mask steps, and the band of diagonals.
 #pragma once
 
-#include "attention/sequence.h"
+#include "attention/band.h"
+#include "attention/block_bits.h"
+#include "attention/program/interpreter.h"
 #include "torch_ascend_ops/convert.h"
-#include "torch_ascend_ops/detail/columns.h"
 
 namespace ascend_ops::attention {
 
-// Consecutive queries of one head, against consecutive keys. Both count from the sequence's first.
-struct ScoreTile {
-  int64_t head, query, key;
-  uint32_t rows, keys;
-  uint32_t pitch;  // A multiple of 64, below 2048. Columns past `keys` may hold anything.
-};
-
-// tanh by way of exp is off by about 2^-23, which the cap multiplies. Past this, a series takes
-// over near 0.
-constexpr float kLargestPlainCap = 128;
-
-// Whether Scores needs a second tile to work in.
-__host__ __aicore__ inline bool NeedsWorkTile(const Problem& p) {
-  return p.alibi_slopes || p.mask_bytes == 1 || p.mask_bytes == 2 || p.softcap > kLargestPlainCap;
+// Scores takes tiles of up to rows * pitch = `tile_floats`. A program's registers may be smaller,
+// of `pass_floats`, and a tile then takes several passes of fewer rows. Both are multiples of 128,
+// at least any pitch, and at most kMaxTileFloats.
+__host__ __aicore__ inline ScratchSizes ScoresScratch(const Problem& p, uint32_t tile_floats,
+                                                      uint32_t pass_floats) {
+  const Program& program = p.program;
+  const bool blocks = p.blocks.states.address != 0;
+  ScratchSizes sizes{};
+  if (blocks || program.work_tiles > 0 || HasSteps(program.mask)) sizes.work = pass_floats;
+  if (p.mask_bytes == 1) sizes.work = Greater(sizes.work, tile_floats / 2);
+  if (p.mask_bytes == 2 || p.softcap > kLargestPlainCap) sizes.work = tile_floats;
+  if (program.work_tiles > 1) sizes.second_work = pass_floats;
+  if (blocks || program.has_distance) sizes.ramp = kMaxTilePitch;
+  if (program.loads) sizes.staging_bytes = StagingBytes(program, pass_floats);
+  if (blocks) sizes.staging_bytes = Greater(sizes.staging_bytes, pass_floats);
+  sizes.staging_slots = program.loads > 1 ? 2 : sizes.staging_bytes > 0;
+  return sizes;
 }
 
-constexpr uint32_t kDiagonalRows = 16;
-constexpr uint32_t kDiagonalFloats = kDiagonalRows * kRepeatFloats;
-
-__host__ __aicore__ inline constexpr uint32_t ChoiceBytes(uint32_t tile_floats) {
-  return RoundUp(Greater(tile_floats, kDiagonalFloats) / 8, kBlockBytes);
-}
-
-// The UB that Scores takes from the TPipe for tiles of up to rows * pitch = `tile_floats`, a
-// multiple of 128. It also uses Select's reserve.
-__host__ __aicore__ inline uint32_t ScoresBytes(const Problem& p, uint32_t tile_floats) {
-  return (kDiagonalFloats + kBlockFloats) * sizeof(float) + ChoiceBytes(tile_floats) +
-         tile_floats * (p.mask_bytes + (NeedsWorkTile(p) ? sizeof(float) : 0));
+// The UB that Scores takes from the TPipe. It also uses Select's reserve.
+__host__ __aicore__ inline uint32_t ScoresBytes(const Problem& p, uint32_t tile_floats,
+                                                uint32_t pass_floats = kMaxTileFloats) {
+  pass_floats = Lesser(pass_floats, tile_floats);
+  return kBandBytes + ScoresScratch(p, tile_floats, pass_floats).Bytes() +
+         InterpreterBytes(p.program, pass_floats) + BlockBitsBytes(p, pass_floats) + kBlockBytes +
+         BitsBytes(tile_floats) + tile_floats * p.mask_bytes;
 }
 
 // T is the inputs' type.
 template <typename T>
 class Scores {
  public:
-  __aicore__ inline Scores(const Problem& problem, AscendC::TPipe& pipe, uint32_t tile_floats)
-      : p_(problem) {
-    AscendC::TBuf<AscendC::TPosition::VECCALC> constants, choice, work;
-    pipe.InitBuffer(constants, (kDiagonalFloats + kBlockFloats) * sizeof(float));
-    pipe.InitBuffer(choice, ChoiceBytes(tile_floats));
-    diagonals_ = constants.Get<float>();
-    numerator_ = diagonals_[kDiagonalFloats];
-    choice_ = choice.Get<uint8_t>();
-    if (NeedsWorkTile(p_)) {
-      pipe.InitBuffer(work, tile_floats * sizeof(float));
-      work_ = work.Get<float>();
-    }
+  __aicore__ inline Scores(const Problem& problem, AscendC::TPipe& pipe, uint32_t tile_floats,
+                           uint32_t pass_floats = kMaxTileFloats)
+      : p_(problem),
+        pass_floats_(Lesser(pass_floats, tile_floats)),
+        scratch_(pipe, ScoresScratch(p_, tile_floats, pass_floats_)),
+        interpreter_(p_, pipe, scratch_, pass_floats_),
+        block_bits_(p_, pipe, scratch_, pass_floats_),
+        band_(p_, pipe),
+        numerator_(Reserve<TPosition::VECCALC, float>(pipe, kBlockBytes + BitsBytes(tile_floats))),
+        choice_(numerator_[kBlockFloats].ReinterpretCast<uint8_t>()) {
     if (p_.mask_bytes) pipe.InitBuffer(masks_, 1, tile_floats * p_.mask_bytes);
-    AscendC::Duplicate(numerator_, -2 * p_.softcap, kBlockFloats);
-    Ramp(diagonals_, kRepeatFloats, 1.0f);
-    ExtendRows(diagonals_, kDiagonalFloats, kRepeatFloats, -1.0f);
+    if (p_.softcap > 0) {
+      AscendC::Duplicate(numerator_, -2 * p_.softcap, kBlockFloats);
+      VectorBarrier();
+    }
   }
 
   // The scale and the soft cap, on `count` products, a multiple of 64.
@@ -68,25 +66,56 @@ class Scores {
     if (series) CapBySeries(x, count);
     if (capped) CapByExp(x, count);
     if (series) {
-      AscendC::Select(x, choice_, work_, x, AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE, count);
+      AscendC::Select(x, choice_, scratch_.work, x, AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE,
+                      count);
       VectorBarrier();
     }
   }
 
-  // All that comes after Scale. A hidden score becomes -inf, even if it was NaN.
+  // All that comes after Scale. A hidden score becomes -inf, even if it was NaN. This holds a copy
+  // of the interpreter, so a kernel should call it in one place.
   __aicore__ inline void Bias(const LocalTensor<float>& x, const Sequence& sequence,
                               const ScoreTile& tile) {
-    const int64_t corner = tile.key - tile.query - sequence.shift;  // The diagonal of x[0].
-    if (p_.alibi_slopes) AddAlibi(x, sequence, tile, corner);
-    if (p_.mask_bytes == 1) ApplyMask<uint8_t>(x, sequence, tile);
-    if (p_.mask_bytes == 2) ApplyMask<T>(x, sequence, tile);
-    if (p_.mask_bytes == 4) ApplyMask<float>(x, sequence, tile);
-    for (uint32_t row = 0; row < tile.rows; row += kDiagonalRows) {
-      const Lines<> lines{x[row * tile.pitch], tile.pitch};
-      const uint32_t rows = Lesser(tile.rows - row, kDiagonalRows);
-      HideAfter(lines, rows, tile.keys, p_.max_diagonal - corner + row);
-      HideBefore(lines, rows, tile.keys, p_.min_diagonal - corner + row);
+    const Program& program = p_.program;
+    const uint32_t spans = p_.blocks.states.address || HasSteps(program.mask) ? tile.span_count : 0;
+    // First the score steps on the whole tile, then the mask steps on each span that needs them.
+    for (uint32_t turn = 0; turn <= spans; ++turn) {
+      const bool hiding = turn > 0;
+      ScoreTile part = tile;
+      Lines<> lines{x, tile.pitch};
+      StateSet states = HasSteps(program.score) ? kAllPartial : kAllFull;
+      if (hiding) {
+        const KeySpan span = tile.Span(turn - 1);
+        part = {tile.head, tile.query, span.key,
+                tile.rows, span.keys,  RoundUp<uint32_t>(span.keys, kRepeatFloats)};
+        lines.data = x[span.column];
+        states = IsMixed(span.blocks) ? StatesOf(p_.blocks, sequence, part) : span.blocks;
+        if (states == kAllPartial && !HasSteps(program.mask)) continue;
+      }
+      if (states == kAllHidden) {
+        FillColumns(lines, part.rows, 0, part.pitch, -kInfinity);
+      } else if (states != kAllFull) {
+        const uint32_t most = pass_floats_ / part.pitch;
+        for (uint32_t row = 0; row < part.rows; row += most) {
+          const ScoreTile pass = part.Part(row, most);
+          const Lines<> rows{lines.data[row * tile.pitch], tile.pitch};
+          NoSums no_sums;
+          interpreter_.Run(hiding ? program.mask : program.score, rows.data, sequence, pass,
+                           no_sums);
+          if (hiding) Hide(rows, sequence, pass, states);
+        }
+      }
+      if (!hiding && p_.mask_bytes) ApplyMask(x, sequence, tile);
     }
+    band_.Hide(x, sequence, tile);
+  }
+
+  // Runs the gradient steps on `grad`, in place. Bias must have done the same tile last, in one
+  // pass. For `sums`, see Interpreter::Run.
+  template <typename Sums>
+  __aicore__ inline void Differentiate(const LocalTensor<float>& grad, const Sequence& sequence,
+                                       const ScoreTile& tile, Sums& sums) {
+    interpreter_.Run(p_.program.gradient, grad, sequence, tile, sums);
   }
 
  private:
@@ -108,114 +137,99 @@ class Scores {
 
   // work = cap * (x / 2 - x^3 / 24), chosen where |x| < 1 / 8. Either way is good to 2e-6.
   __aicore__ inline void CapBySeries(const LocalTensor<float>& x, uint32_t count) const {
-    AscendC::Mul(work_, x, x, count);
+    AscendC::Mul(scratch_.work, x, x, count);
     VectorBarrier();
-    AscendC::CompareScalar(choice_, work_, 1.0f / 64, AscendC::CMPMODE::LT, count);
+    AscendC::CompareScalar(choice_, scratch_.work, 1.0f / 64, AscendC::CMPMODE::LT, count);
     VectorBarrier();
-    AscendC::Muls(work_, work_, p_.softcap * (-1.0f / 24), count);
+    AscendC::Muls(scratch_.work, scratch_.work, p_.softcap * (-1.0f / 24), count);
     VectorBarrier();
-    AscendC::Adds(work_, work_, p_.softcap * 0.5f, count);
+    AscendC::Adds(scratch_.work, scratch_.work, p_.softcap * 0.5f, count);
     VectorBarrier();
-    AscendC::Mul(work_, work_, x, count);
-    VectorBarrier();
-  }
-
-  __aicore__ inline void AddAlibi(const LocalTensor<float>& x, const Sequence& sequence,
-                                  const ScoreTile& tile, int64_t corner) const {
-    constexpr int32_t kSplit = 1 << 20;  // The distance may need more than 32 bits.
-    const int64_t first = corner - p_.alibi_diagonal;
-    const float distance = ToFloat(static_cast<int32_t>(first / kSplit)) * ToFloat(kSplit) +
-                           ToFloat(static_cast<int32_t>(first % kSplit));
-    const float slope =
-        ArrayAt<float>(p_.alibi_slopes).GetValue(sequence.index * p_.alibi_pitch + tile.head);
-    const uint32_t count = tile.rows * tile.pitch;
-    AscendC::Adds(work_, diagonals_, distance, kRepeatFloats);
-    VectorBarrier();
-    ExtendRows(work_, tile.pitch, kRepeatFloats, ToFloat(kRepeatFloats));
-    ExtendRows(work_, count, tile.pitch, -1.0f);
-    AscendC::Abs(work_, work_, count);
-    VectorBarrier();
-    AscendC::Muls(work_, work_, slope, count);
-    VectorBarrier();
-    AscendC::Sub(x, x, work_, count);
+    AscendC::Mul(scratch_.work, scratch_.work, x, count);
     VectorBarrier();
   }
 
-  template <typename M>
+  __aicore__ inline static StateSet StatesOf(const BlockMap& map, const Sequence& sequence,
+                                             const ScoreTile& tile) {
+    const BlockRows rows(map, sequence.query_batch, {tile.head, tile.head + 1},
+                         {tile.query, tile.query + tile.rows});
+    return rows.StatesOf({tile.key, tile.key + tile.keys});
+  }
+
+  // Follows the mask steps. Select takes its bits densely, so a span of a wider tile is copied out.
+  __aicore__ inline void Hide(const Lines<>& x, const Sequence& sequence, const ScoreTile& span,
+                              StateSet states) {
+    const bool has_steps = HasSteps(p_.program.mask);
+    Bits visible;
+    if (has_steps) visible = interpreter_.Visible();
+    if (IsMixed(states)) {
+      visible = block_bits_.Visible(sequence.query_batch, span, has_steps ? &visible : nullptr);
+    }
+    const bool apart = x.pitch != span.pitch;
+    const Lines<> dense{apart ? scratch_.work : x.data, span.pitch};
+    if (apart) CopyLines(dense, x, span.rows, span.pitch);
+    HideUnless(dense.data, visible, span.Floats());
+    if (apart) CopyLines(x, dense, span.rows, span.pitch);
+  }
+
+  __aicore__ inline static void HideUnless(const LocalTensor<float>& x, const Bits& visible,
+                                           uint32_t count) {
+    AscendC::Select(x, visible, x, -kInfinity, AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE, count);
+    VectorBarrier();
+  }
+
+  __aicore__ inline bool MaskMatters(const Sequence& sequence, const ScoreTile& tile) const {
+    if (!tile.spans) return StatesOf(p_.mask_blocks, sequence, tile) != kAllFull;
+    for (uint32_t i = 0; i < tile.span_count; ++i) {
+      if (tile.spans[i].mask_blocks != kAllFull) return true;
+    }
+    return false;
+  }
+
   __aicore__ inline void ApplyMask(const LocalTensor<float>& x, const Sequence& sequence,
                                    const ScoreTile& tile) {
-    const uint32_t count = tile.rows * tile.pitch;
-    const GlobalTensor<M> row =
-        RowOf<M>(p_.mask, sequence.query_batch, tile.head, sequence.first_query + tile.query);
-    LocalTensor<M> mask = masks_.template AllocTensor<M>();
+    if (!MaskMatters(sequence, tile)) return;
+    const uint32_t count = tile.Floats(), bytes = p_.mask_bytes, line_bytes = tile.pitch * bytes;
+    const int64_t first = sequence.first_slot + RowOffset(p_.mask, sequence.query_batch, tile.head,
+                                                          sequence.first_query + tile.query);
+    LocalTensor<uint8_t> mask = masks_.template AllocTensor<uint8_t>();
     const bool one_row = p_.mask.token_stride == 0;  // As in a mask of padded keys.
-    Load(mask, row[sequence.first_slot + tile.key],
-         {one_row ? 1 : tile.rows, tile.keys, p_.mask.token_stride, tile.pitch});
+    for (uint32_t i = 0; i < tile.span_count; ++i) {
+      const KeySpan span = tile.Span(i);
+      Load(mask[span.column * bytes], ArrayAt<uint8_t>(p_.mask.address)[(first + span.key) * bytes],
+           {one_row ? 1 : tile.rows, span.keys * bytes, p_.mask.token_stride * bytes, line_bytes});
+    }
     masks_.EnQue(mask);
-    mask = masks_.template DeQue<M>();
-    if (one_row) {
-      const uint32_t words = tile.pitch * sizeof(M) / sizeof(int32_t);
-      ExtendRows(mask.template ReinterpretCast<int32_t>(), tile.rows * words, words, 0);
+    mask = masks_.template DeQue<uint8_t>();
+    if (one_row && tile.rows > 1) {
+      const uint32_t words = line_bytes / sizeof(int32_t);
+      const LocalTensor<int32_t> line = mask.ReinterpretCast<int32_t>();
+      CopyLines<int32_t>({line[words], words}, {line, 0}, tile.rows - 1, words);
     }
-    if constexpr (sizeof(M) == 1) {
-      const LocalTensor<half> set = work_.ReinterpretCast<half>();
-      AscendC::Cast(set, mask, AscendC::RoundMode::CAST_NONE, count);
-      VectorBarrier();
-      AscendC::CompareScalar(choice_, set, static_cast<half>(0.0f), AscendC::CMPMODE::GT,
-                             RoundUp(count, 2 * kRepeatFloats));
-      VectorBarrier();
-      AscendC::Select(x, choice_, x, -kInfinity, AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE, count);
+    if (bytes == 1) {
+      const LocalTensor<half> set = scratch_.work.ReinterpretCast<half>();
+      BytesToHalves(set, mask, count);
+      CompareHalves(choice_, set, AscendC::CMPMODE::GT, 0.0f, count);
+      HideUnless(x, choice_, count);
     } else {
-      AscendC::Add(x, x, Widen(mask, work_, count), count);
+      const LocalTensor<float> bias = bytes == 2
+                                          ? Widen(mask.ReinterpretCast<T>(), scratch_.work, count)
+                                          : mask.ReinterpretCast<float>();
+      AscendC::Add(x, x, bias, count);
+      VectorBarrier();
     }
-    VectorBarrier();
     masks_.FreeTensor(mask);
   }
 
-  // Hides the columns after last + row. Only the strips of 64 that the edge crosses need a Select.
-  __aicore__ inline void HideAfter(const Lines<>& x, uint32_t rows, uint32_t keys,
-                                   int64_t last) const {
-    if (last + 1 >= keys) return;
-    const uint32_t end = RoundUp(keys, kRepeatFloats);
-    uint32_t col = Greater<int64_t>(last + 1, 0) / kRepeatFloats * kRepeatFloats;
-    for (; col < end && col < last + rows; col += kRepeatFloats) {
-      KeepInStrip(x, rows, col, AscendC::CMPMODE::LE, last);
-    }
-    FillColumns(x, rows, col, end, -kInfinity);
-  }
-
-  // Hides the columns before first + row.
-  __aicore__ inline void HideBefore(const Lines<>& x, uint32_t rows, uint32_t keys,
-                                    int64_t first) const {
-    if (first + rows <= 1) return;
-    const uint32_t end = RoundUp(keys, kRepeatFloats);
-    uint32_t col = Lesser<int64_t>(Greater<int64_t>(first, 0), end) / kRepeatFloats * kRepeatFloats;
-    FillColumns(x, rows, 0, col, -kInfinity);
-    for (; col < end && col + 1 < first + rows; col += kRepeatFloats) {
-      KeepInStrip(x, rows, col, AscendC::CMPMODE::GE, first);
-    }
-  }
-
-  // Keeps the scores of a strip whose column - row compares so with `edge`.
-  __aicore__ inline void KeepInStrip(const Lines<>& x, uint32_t rows, uint32_t col,
-                                     AscendC::CMPMODE mode, int64_t edge) const {
-    AscendC::CompareScalar(choice_, diagonals_, ToFloat(static_cast<int32_t>(edge - col)), mode,
-                           rows * kRepeatFloats);
-    VectorBarrier();
-    const uint8_t stride = x.pitch / kBlockFloats;
-    AscendC::Select(x.data[col], choice_, x.data[col], -kInfinity,
-                    AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE, uint64_t{kRepeatFloats},
-                    static_cast<uint8_t>(rows),
-                    AscendC::BinaryRepeatParams(1, 1, 1, stride, stride, stride));
-    VectorBarrier();
-  }
-
   const Problem& p_;
-  AscendC::TQue<AscendC::TPosition::VECIN, 1> masks_;
-  LocalTensor<float> diagonals_;  // [kDiagonalRows, 64] of column - row.
+  uint32_t pass_floats_;
+  TileScratch scratch_;
+  Interpreter interpreter_;
+  BlockBits block_bits_;
+  Band band_;
   LocalTensor<float> numerator_;  // A block of -2 * softcap.
-  LocalTensor<float> work_;
-  LocalTensor<uint8_t> choice_;  // Select's bits.
+  Bits choice_;
+  AscendC::TQue<AscendC::TPosition::VECIN, 1> masks_;
 };
 
 }  // namespace ascend_ops::attention
