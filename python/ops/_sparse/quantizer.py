@@ -60,11 +60,11 @@ class Sparse4to2Quantizer(HfQuantizer):
     ) -> None:
         listed = self.quantization_config.layers
         _check_listing(listed, checkpoint_files or ())
-        ignored = {
-            *(model._keys_to_ignore_on_load_unexpected or ()),
-            *map(re.escape, tripwire(listed)),
-        }
-        model._keys_to_ignore_on_load_unexpected = ignored
+        ignored = model._keys_to_ignore_on_load_unexpected
+        kind = set if isinstance(ignored, set) else list  # It differs between releases.
+        model._keys_to_ignore_on_load_unexpected = kind(
+            [*(ignored or ()), *map(re.escape, tripwire(listed))]
+        )
         modules = dict(model.named_modules(remove_duplicate=False))
         for name in filter(None, (_name_in(model, modules, name) for name in listed)):
             if (shape := dense_shape(modules[name])) is None:
