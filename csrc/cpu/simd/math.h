@@ -130,4 +130,25 @@ ASCEND_OPS_INLINE Floats Exp2(Floats whole, Floats fraction) {
 #endif
 }
 
+// e^x for any x, to about 3 ulp.
+ASCEND_OPS_INLINE Floats Exp(Floats x) {
+  x = QuickMin(Splat(89.0f), QuickMax(Splat(kExpUnderflow - 1), x));
+  const Floats n = MulAdd(x, Splat(kLog2OfE), Splat(kRounder)) - kRounder;
+  const Floats r = MulAdd(n, Splat(-1.42860682e-6f), MulAdd(n, Splat(-0x1.62e4p-1f), x));
+  return Exp2(n, r * kLog2OfE);
+}
+
+// The natural logarithm of any x, to about 3 ulp.
+ASCEND_OPS_INLINE Floats Log(Floats x) {
+  const auto [whole, fraction] = Log2(x);
+  const Floats positive = x < kInfinity ? MulAdd(whole, Splat(kLn2), fraction * kLn2) : x;
+  return x > 0 ? positive : x == 0 ? Splat(-kInfinity) : Splat(kNan);
+}
+
+ASCEND_OPS_INLINE Floats Floor(Floats x) {
+  const Floats rounded = (Abs(x) + 0x1p23f) - 0x1p23f;
+  const Floats nearest = (Floats)((Uints)rounded | ((Uints)x & 0x80000000));
+  return Abs(x) < 0x1p23f ? (nearest > x ? nearest - 1 : nearest) : x;
+}
+
 }  // namespace ascend_ops::ASCEND_OPS_ISA

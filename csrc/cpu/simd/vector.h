@@ -69,6 +69,16 @@ ASCEND_OPS_INLINE V FirstLanes(V x, int lanes, V rest) {
   return LaneNumbers() < lanes ? x : rest;
 }
 
+// a in the lanes whose bit is set, and b in the others. It undoes LaneBits.
+ASCEND_OPS_INLINE Floats Choose(uint32_t bits, Floats a, Floats b) {
+#ifdef ASCEND_OPS_AVX512
+  return _mm512_mask_blend_ps(bits, b, a);
+#else
+  const Ints own = Splat(1) << LaneNumbers();
+  return (Splat(static_cast<int32_t>(bits)) & own) == own ? a : b;
+#endif
+}
+
 // Unaligned access that touches no byte past `lanes` lanes. The other lanes load as 0.
 template <class V>
 ASCEND_OPS_INLINE V LoadBits(const void* from, AllLanes) {
@@ -137,6 +147,16 @@ ASCEND_OPS_INLINE auto Load(const T* from, Count lanes = {}) {
 template <class T, class Count, class Scalar>
 ASCEND_OPS_INLINE auto LoadOr(const T* from, Count lanes, Scalar rest) {
   return FirstLanes(Load(from, lanes), lanes, Splat(rest));
+}
+
+ASCEND_OPS_INLINE Ints GatherLanes(const int32_t* table, Ints indices) {
+#if defined(ASCEND_OPS_AVX512)
+  return (Ints)_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, (__m512i)indices, table, 4);
+#elif defined(ASCEND_OPS_AVX2)
+  return (Ints)_mm256_i32gather_epi32(table, (__m256i)indices, 4);
+#else
+  return Ints{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+#endif
 }
 
 ASCEND_OPS_INLINE Floats PlainNan(Floats x) { return x == x ? x : Splat(kNan); }

@@ -1,12 +1,10 @@
 // The backward, in five products for each panel and tile, as tiles.h lays them out.
 //
-// An item is a block of one key head's rows, and owns their gradients. The keys' gradients are
-// shared, so blocks add to each tile of them in turn, from the last block to the first. Only that
-// addition waits, so even one head keeps many threads busy, and no bit depends on their number.
-
-#include <sched.h>
+// An item is some rows of one team, and owns their gradients. It shares the keys' gradients and the
+// program's sums with other items, and adds to them in its turn.
 
 #include "cpu/kernels/attention/key_sums.h"
+#include "cpu/kernels/attention/program_sums.h"
 #include "cpu/kernels/attention/scores.h"
 #include "cpu/kernels/attention/tiles.h"
 #include "cpu/simd/math.h"
@@ -17,36 +15,41 @@ namespace {
 
 constexpr int64_t kPanelRows = 64;  // Also the depth of the products for the keys' gradients.
 
-// A block's five matrices stay in the L2 cache.
-int64_t BlockRows(const AttentionProblem& p) {
+// An item's five matrices stay in the L2 cache.
+int64_t ItemRows(const AttentionProblem& p) {
   return p.width + p.value_width <= 128 ? 4 * kPanelRows : 2 * kPanelRows;
 }
 
-// The key before which a block has added all that it has to add.
-using Progress = std::atomic<int64_t>;
-
 struct BackwardItem {
-  const Sequence& sequence;
-  int64_t key_head;
+  int64_t number;
+  Sequence sequence;
+  int64_t team;
   Range rows;
+
+  Share share() const {
+    const int64_t first = sequence.Query(team, rows.begin).token;
+    const int64_t last = sequence.Query(team, rows.end - 1).token;
+    return {sequence.index, team, sequence.KeyHead(team), {first, last + 1}};
+  }
+};
+
+// What all the items of a call have in common.
+struct Common {
   const KeySums& key_sums;
   const KeySums& value_sums;
-  Progress& progress;
-  // Of the block that goes before, if any. The keys that blocks see move one way only, so one that
-  // shares a tile with any earlier block shares it with this one.
-  const Progress* progress_before;
-  Range keys_before;
+  Turns& turns;
 };
 
 class Differentiator {
  public:
-  Differentiator(const AttentionBackwardArgs& args, int64_t rows, Arena& arena)
+  Differentiator(const AttentionBackwardArgs& args, int64_t rows, int64_t most_keys, Arena& arena)
       : args_(args),
         p_(args.problem),
-        rules_(p_, rows, kTileKeys, arena),
+        rules_(p_, rows, PanelLimits(p_, kPanelRows), arena),
+        sums_(args, rows, TileKeys(p_), most_keys, arena),
         tile_(p_, arena),
         tile_grads_(p_, arena),
-        finite_keys_(Matrix::Take(arena, kTileKeys, p_.width)),
+        finite_keys_(Matrix::Take(arena, TileKeys(p_), p_.width)),
         queries_(Matrix::Take(arena, rows, p_.width)),
         grad_out_(Matrix::Take(arena, rows, p_.value_width)),
         query_panels_(rows, kPanelRows, p_.width, arena),
@@ -54,39 +57,45 @@ class Differentiator {
         grad_query_panels_(rows, kPanelRows, p_.width, arena),
         lse_(arena.Take<float>(RoundUp(rows, kLanes))),
         delta_(arena.Take<float>(RoundUp(rows, kLanes))),
-        weights_(Matrix::Take(arena, kTileKeys, kPanelRows)),
-        grad_scores_(Matrix::Take(arena, kTileKeys, kPanelRows)),
+        weights_(Matrix::Take(arena, TileKeys(p_), kPanelRows)),
+        grad_scores_(Matrix::Take(arena, TileKeys(p_), kPanelRows)),
+        cap_slopes_(arena.Take<Floats>(TileKeys(p_))),
+        kept_(arena.Take<Floats>(TileKeys(p_))),
         upright_(Matrix::Take(arena, kPanelRows, Greater(p_.width, p_.value_width))) {}
 
-  void Run(const BackwardItem& item) {
-    const int64_t panels = CeilDiv(item.rows.size(), kPanelRows);
-    rules_.Start(item.sequence, item.key_head, item.rows);
+  void Run(const BackwardItem& item, const Common& common) {
+    const Sequence& sequence = item.sequence;
+    const int64_t panels = CeilDiv(item.rows.size(), kPanelRows), first_slot = sequence.slots.begin;
+    rules_.visibility.Start(sequence, item.team, item.rows);
+    Range seen = sequence.SeenByAny(item.rows);
+    seen.begin = rules_.visibility.FirstUnblocked(seen);
+    common.turns.Reach(item.number, seen.empty() ? Turns::kPastAllSlots : first_slot + seen.begin);
+    sums_.Start(sequence, item.share(), seen);
     for (int64_t panel = 0; panel < panels; ++panel) StartPanel(item, panel);
 
-    const Range seen = item.sequence.SeenByAny(item.rows);
-    ForEachTile({0, item.sequence.slots.size()}, seen, [&](Range whole_tile) {
-      const Range tile = whole_tile.Within(seen);
+    const Range all{0, sequence.slots.size()};
+    ForEachTile(rules_.visibility, all, seen, TileKeys(p_), [&](Range tile, Range next) {
       bool is_read = false;
       for (int64_t panel = 0; panel < panels; ++panel) {
-        const Range rows = item.rows.Piece(panel, kPanelRows);
-        const Sight sight = rules_.Look(rows, tile);
-        if (sight.keys.empty()) continue;
-        if (!std::exchange(is_read, true)) StartTile(item, tile, seen);
-        Differentiate(panel, rows, sight, sight.keys.begin - tile.begin);
+        const Range rows = Range{0, item.rows.size()}.Piece(panel, kPanelRows);
+        const Patches patches = rules_.visibility.Look(rows, tile);
+        if (patches.empty()) continue;
+        if (!std::exchange(is_read, true)) StartTile(item, common, tile, next);
+        for (const Patch& patch : patches) Differentiate(patch, patch.keys.begin - tile.begin);
       }
-      if (!whole_tile.Within(item.keys_before).empty()) {
-        while (item.progress_before->load(std::memory_order_acquire) < whole_tile.end)
-          sched_yield();
-      }
-      if (is_read) {
-        const Place first = item.sequence.Slot(item.key_head, tile.begin);
-        item.key_sums.Add(first, tile_grads_.keys, tile.size());
-        item.value_sums.Add(first, tile_grads_.values, tile.size());
-      }
-      item.progress.store(whole_tile.end, std::memory_order_release);
+      if (is_read) FinishTile(item, common, tile);
+      common.turns.Reach(item.number,
+                         next.empty() ? Turns::kPastAllSlots : first_slot + next.begin);
     });
 
     for (int64_t panel = 0; panel < panels; ++panel) FinishPanel(item, panel);
+    if (!seen.empty() && p_.program.gradient_steps > 0) {
+      common.turns.Await(item.number, Turns::kFinished, [&](const Share& a, const Share& b) {
+        return sums_.Collide(a, b, /*in_tiles=*/false);
+      });
+      sums_.Commit(/*in_tiles=*/false);
+    }
+    common.turns.Reach(item.number, Turns::kFinished);
   }
 
  private:
@@ -94,26 +103,28 @@ class Differentiator {
     const Range rows = item.rows.Piece(panel, kPanelRows);
     const int64_t first = panel * kPanelRows;
     const Matrix queries = queries_.From(first), grad_out = grad_out_.From(first);
-    ReadRows(item.sequence, p_.query, item.key_head, rows, queries, p_.width, p_.scale);
-    ReadRows(item.sequence, args_.grad_out, item.key_head, rows, grad_out, p_.value_width);
-    ReadRows(item.sequence, args_.out, item.key_head, rows, upright_, p_.value_width);
-    // An lse of +inf makes every weight 0.
+    ReadRows(item.sequence, p_.query, item.team, rows, queries, p_.width, p_.scale);
+    ReadRows(item.sequence, args_.grad_out, item.team, rows, grad_out, p_.value_width);
+    ReadRows(item.sequence, args_.out, item.team, rows, upright_, p_.value_width);
+    // An lse of +inf marks the rows whose weights are all 0.
     for (int64_t i = 0; i < RoundUp(rows.size(), kLanes); ++i) {
       lse_[first + i] = kInfinity;
       delta_[first + i] = 0;
     }
-    item.sequence.ForEachQuery(item.key_head, rows, [&](int64_t i, Place query) {
+    item.sequence.ForEachQuery(item.team, rows, [&](int64_t i, Place query) {
       const int64_t at = StatisticIndex(p_, query);
       if (args_.lse[at] == -kInfinity) {
         Clear(queries.From(i), 1, p_.width);
         Clear(grad_out.From(i), 1, p_.value_width);
       } else {
+        const float factor = args_.weight_sums ? 1 / args_.weight_sums[at] : 1;
         Floats dot{};
         for (int64_t c = 0; c < p_.value_width; c += kLanes) {
+          VectorAt(grad_out[i] + c) *= factor;
           dot = MulAdd(VectorAt(grad_out[i] + c), VectorAt(upright_[i] + c), dot);
         }
         lse_[first + i] = args_.lse[at];
-        delta_[first + i] = SumLanes(dot) - (args_.grad_lse ? args_.grad_lse[at] : 0);
+        delta_[first + i] = SumLanes(dot) - (args_.grad_lse ? args_.grad_lse[at] * factor : 0);
       }
       args_.delta[at] = delta_[first + i];
     });
@@ -122,12 +133,13 @@ class Differentiator {
     Clear(grad_query_panels_[panel], RoundUp(p_.width, kLanes), rows.size());
   }
 
-  void StartTile(const BackwardItem& item, Range tile, Range seen) {
-    tile_.Read(item.sequence, item.key_head, tile);
-    const Place first = item.sequence.Slot(item.key_head, tile.begin);
-    item.key_sums.Request(first, tile.size(), prefetcher_);
-    item.value_sums.Request(first, tile.size(), prefetcher_);
-    RequestNextTile(item.sequence, item.key_head, seen, tile, prefetcher_);
+  void StartTile(const BackwardItem& item, const Common& common, Range tile, Range next) {
+    tile_.Read(item.sequence, item.team, tile);
+    for (const KeySums* sums : {&common.key_sums, &common.value_sums}) {
+      sums->Request(sums->From(item.sequence, item.team, tile.begin), tile.size(), prefetcher_);
+    }
+    RequestTile(item.sequence, item.team, next, prefetcher_);
+    sums_.StartTile(tile);
     Clear(tile_grads_.keys, tile.size(), p_.width);
     Clear(tile_grads_.values, tile.size(), p_.value_width);
     // A hidden key is multiplied by 0, which must give 0. One that is seen has spoilt its score.
@@ -140,42 +152,66 @@ class Differentiator {
     }
   }
 
-  // The sight's keys start at row `first` of the tile.
-  void Differentiate(int64_t panel, Range rows, const Sight& sight, int64_t first) {
-    const int64_t keys = sight.keys.size(), count = rows.size(), row = panel * kPanelRows;
-    Multiply(AsItIs(tile_.keys.From(first)), query_panels_[panel], weights_,
+  void FinishTile(const BackwardItem& item, const Common& common, Range tile) const {
+    const int64_t end = item.sequence.slots.begin + tile.end;
+    common.turns.Await(item.number, end, [&](const Share& a, const Share& b) {
+      return (a.sequence == b.sequence && a.key_head == b.key_head) ||
+             sums_.Collide(a, b, /*in_tiles=*/true);
+    });
+    const auto add = [&](const KeySums& sums, Matrix terms) {
+      sums.Add(sums.From(item.sequence, item.team, tile.begin), terms, tile.size());
+    };
+    add(common.key_sums, tile_grads_.keys);
+    add(common.value_sums, tile_grads_.values);
+    sums_.Commit(/*in_tiles=*/true);
+  }
+
+  // The patch's keys start at row `first` of the tile.
+  void Differentiate(const Patch& patch, int64_t first) {
+    const int64_t keys = patch.keys.size(), count = patch.rows.size(), row = patch.rows.begin;
+    const int64_t panel = row / kPanelRows, column = row % kPanelRows;
+    Multiply(AsItIs(tile_.keys.From(first)), query_panels_[panel].From(0, column), weights_,
              {keys, count, p_.width}, prefetcher_);
-    Multiply(AsItIs(tile_.values.From(first)), grad_out_panels_[panel], grad_scores_,
-             {keys, count, p_.value_width}, prefetcher_);
-    if (p_.softcap > 0) ThroughCap(keys, count, delta_ + row);
-    rules_.ApplyToPanel(weights_, rows, sight);
+    Multiply(AsItIs(tile_.values.From(first)), grad_out_panels_[panel].From(0, column),
+             grad_scores_, {keys, count, p_.value_width}, prefetcher_);
     for (int64_t i = 0; i < count; i += kLanes) {
-      ThroughSoftmax(weights_.From(0, i), grad_scores_.From(0, i), keys, VectorAt(lse_ + row + i),
-                     p_.softcap > 0 ? Floats{} : VectorAt(delta_ + row + i));
+      DifferentiateStrip(rules_.visibility.StripOf(patch.rows, row + i, patch.keys), row + i,
+                         weights_.From(0, i), grad_scores_.From(0, i));
     }
     MultiplyAdd(AsItIs(weights_), grad_out_.From(row), tile_grads_.values.From(first),
                 {keys, p_.value_width, count}, prefetcher_);
     MultiplyAdd(AsItIs(grad_scores_), queries_.From(row), tile_grads_.keys.From(first),
                 {keys, p_.width, count}, prefetcher_);
-    MultiplyAdd(Transposed(finite_keys_.From(first)), grad_scores_, grad_query_panels_[panel],
-                {p_.width, count, keys}, prefetcher_);
+    MultiplyAdd(Transposed(finite_keys_.From(first)), grad_scores_,
+                grad_query_panels_[panel].From(0, column), {p_.width, count, keys}, prefetcher_);
   }
 
-  // Caps the scores. The cap's slope applies once delta is taken off, so that is done here too.
-  void ThroughCap(int64_t keys, int64_t count, const float* delta) const {
-    const float softcap = Softcap(p_);
-    Cap(weights_, keys, count, softcap);
-    for (int64_t j = 0; j < keys; ++j) {
-      for (int64_t i = 0; i < count; i += kLanes) {
-        const Floats tanh = VectorAt(weights_[j] + i) / softcap;
-        Floats& grad = VectorAt(grad_scores_[j] + i);
-        grad = (grad - VectorAt(delta + i)) * ((1 - tanh) * (1 + tanh));
+  // The products q . k become the values' weights, and those weights' gradients become theirs.
+  void DifferentiateStrip(const Strip& strip, int64_t row, Matrix scores, Matrix grads) {
+    const int64_t keys = strip.keys.size();
+    const Floats* slopes = p_.softcap > 0 ? cap_slopes_ : nullptr;
+    const Floats* kept = p_.dropout_seeds ? kept_ : nullptr;
+    rules_.Apply(strip, row, scores, cap_slopes_);
+    if (kept) Drop(strip, grads, kept_);
+    ThroughSoftmax(scores, grads, keys, VectorAt(lse_ + row), VectorAt(delta_ + row));
+    const bool has_steps = p_.program.gradient_steps > 0;
+    if (has_steps) rules_.interpreter.RunGradientSteps(strip, grads, scores, sums_);
+    if (has_steps || slopes) {
+      for (int64_t j = 0; j < keys; ++j) {
+        const Floats grad = slopes ? VectorAt(grads[j]) * slopes[j] : VectorAt(grads[j]);
+        VectorAt(grads[j]) = VectorAt(scores[j]) == 0 ? Floats{} : grad;
       }
     }
+    for (int64_t j = 0; kept && j < keys; ++j) VectorAt(scores[j]) *= kept[j];
   }
 
-  // For a vector of rows: scores become weights, and the weights' gradients those of the scores.
+  // Scores become probabilities, and the probabilities' gradients those of the scores.
   static void ThroughSoftmax(Matrix scores, Matrix grads, int64_t keys, Floats lse, Floats delta) {
+    if (LaneBits(lse == kInfinity)) {  // A program may have made such a row's scores NaN.
+      for (int64_t j = 0; j < keys; ++j) {
+        VectorAt(scores[j]) = lse == kInfinity ? Floats{} : VectorAt(scores[j]);
+      }
+    }
     for (int64_t j = 0; j < keys; ++j) {
       // Decoding sums a score in another order, so this one may be a little above lse.
       const Floats weight = QuickExp(QuickMin(Floats{}, VectorAt(scores[j]) - lse));
@@ -187,7 +223,7 @@ class Differentiator {
   void FinishPanel(const BackwardItem& item, int64_t panel) const {
     const Range rows = item.rows.Piece(panel, kPanelRows);
     Transpose(grad_query_panels_[panel], upright_, p_.width, rows.size());
-    item.sequence.ForEachQuery(item.key_head, rows, [&](int64_t i, Place query) {
+    item.sequence.ForEachQuery(item.team, rows, [&](int64_t i, Place query) {
       Narrow(p_.dtype, upright_[i], Address(args_.grad_query, p_.dtype, query), p_.width,
              [scale = static_cast<float>(p_.scale)](Floats x) { return x * scale; });
     });
@@ -196,6 +232,7 @@ class Differentiator {
   const AttentionBackwardArgs& args_;
   const AttentionProblem& p_;
   ScoreRules rules_;
+  ProgramSums sums_;
   KeyTile tile_;
   KeyTile tile_grads_;
   Matrix finite_keys_;
@@ -208,6 +245,8 @@ class Differentiator {
   float* delta_;
   Matrix weights_;
   Matrix grad_scores_;
+  Floats* cap_slopes_;  // Of one strip, as are dropout's factors.
+  Floats* kept_;
   Matrix upright_;  // A panel on its way in or out.
   Prefetcher prefetcher_;
 };
@@ -216,38 +255,39 @@ class Differentiator {
 
 int64_t AttentionBackward(const AttentionBackwardArgs& args, const AscendOpsDevice& device) {
   const AttentionProblem& p = args.problem;
-  const int64_t block_rows = BlockRows(p);
+  const int64_t item_rows = ItemRows(p), teams = CountTeams(p);
   double products = 0;
+  int64_t most_keys = 0;
   const ItemIndex items(p, [&](const Sequence& sequence) {
     const int64_t rows = sequence.rows().size();
-    products += 2.5 * p.key_heads * rows * (sequence.slots.size() + 16) * (p.width + p.value_width);
-    return p.key_heads * CeilDiv(rows, block_rows);
+    products += 2.5 * teams * rows * (sequence.slots.size() + 16) * (p.width + p.value_width);
+    most_keys = Greater(most_keys, sequence.SeenByAny(sequence.rows()).size());
+    return teams * CeilDiv(rows, item_rows);
   });
+  // Under causality the last rows cost most, so they go first. Key heads alternate, so threads
+  // seldom wait while there are as many of those as threads.
+  const auto item_at = [&](int64_t number) {
+    const auto [n, index] = items.Find(number);
+    const Sequence sequence(p, n);
+    const int64_t piece = CeilDiv(sequence.rows().size(), item_rows) - 1 - index / teams;
+    const int64_t team = index % p.key_heads * (teams / p.key_heads) + index % teams / p.key_heads;
+    return BackwardItem{number, sequence, team, sequence.rows().Piece(piece, item_rows)};
+  };
   const int64_t grain = GrainFor(items.size(), products);
   Arena needed;
-  Differentiator(args, block_rows, needed);
+  Differentiator(args, item_rows, most_keys, needed);
   const Scratch scratch(needed.bytes(), CountWorkers(device, items.size(), grain));
-  const Scratch progress_memory(items.size() * sizeof(Progress));
-  Progress* progress = progress_memory.Of<Progress>();
-  for (int64_t i = 0; i < items.size(); ++i) new (progress + i) Progress(0);
+  Turns turns(items.size(), [&](int64_t number) { return item_at(number).share(); });
   const KeySums key_sums(p, args.grad_key, p.width), value_sums(p, args.grad_value, p.value_width);
 
   key_sums.Start(device);
   value_sums.Start(device);
   ParallelForEach(device, items.size(), grain, [&](int64_t number, int64_t worker) {
     [[maybe_unused]] const FlushSubnormals flush;
-    const auto [n, index] = items.Find(number);
-    const Sequence sequence(p, n);
-    // Heads alternate, so threads seldom wait while there are as many heads as threads.
-    const int64_t turn = index / p.key_heads;
-    const int64_t block = CeilDiv(sequence.rows().size(), block_rows) - 1 - turn;
-    const Range rows = sequence.rows().Piece(block, block_rows);
-    const Range before = sequence.rows().Piece(block + 1, block_rows);
+    const BackwardItem item = item_at(number);
     Arena arena(scratch.Of<void>(worker));
-    Differentiator(args, rows.size(), arena)
-        .Run({sequence, index % p.key_heads, rows, key_sums, value_sums, progress[number],
-              turn ? progress + number - p.key_heads : nullptr,
-              turn ? sequence.SeenByAny(before) : Range{}});
+    Differentiator(args, item.rows.size(), most_keys, arena)
+        .Run(item, {key_sums, value_sums, turns});
   });
   key_sums.Finish(device);
   value_sums.Finish(device);

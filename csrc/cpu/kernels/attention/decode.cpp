@@ -1,6 +1,6 @@
 // The forward for few rows. It streams a split's keys, takes the softmax, then streams its values.
 //
-// A round is one chunk of each of the item's heads. While it is worked on, a later round is
+// A round is one chunk of each of the item's key heads. While it is worked on, a later round is
 // prefetched in the order in which it lies in memory.
 
 #include "cpu/kernels/attention/chunk.h"
@@ -12,6 +12,12 @@ namespace {
 
 // From the round that is read to the one that is prefetched, unless a round is longer.
 constexpr int64_t kBytesAhead = 4096;
+
+// Up to this size, the order of a score's sum changes its weight by about 1e-5 at most.
+constexpr float kLargestPlainScore = 128;
+
+// Keys or values whose columns are not adjacent are first copied, a patch at a time.
+bool IsStaged(const AttentionTensor& tensor) { return tensor.column_stride != 1; }
 
 // One for each stream.
 using Addresses = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr_t))));
@@ -46,50 +52,79 @@ class Decoder {
       : problem_(p),
         heads_(heads),
         rows_(rows),
-        rules_(p, rows, 0, arena),
+        rules_(p, rows, {rows, kMaxPatchKeys, /*least_gap=*/32, /*cuts_rows=*/false}, arena),
         queries_(Matrix::Take(arena, heads * rows + kLanes, p.width)),
-        scores_(Matrix::Take(arena, heads * rows, kMaxKeysInSight)),
+        scores_(Matrix::Take(arena, heads * rows, kMaxPatchKeys)),
         weighted_(Matrix::Take(arena, heads * rows, p.value_width)),
         padded_(Matrix::Take(arena, kChunkKeys, Greater(p.width, p.value_width))),
+        staged_(Matrix::Take(arena, IsStaged(p.key) || IsStaged(p.value) ? kMaxPatchKeys : 0,
+                             Greater(p.width, p.value_width))),
         zeros_(arena.Take<char>(padded_.pitch * sizeof(float))),
         max_(arena.Take<float>(heads * rows)),
         sum_(arena.Take<float>(heads * rows)),
-        addresses_(arena.Take<Addresses>(2 * kMaxKeysInSight / kStreams)),
+        addresses_(arena.Take<Addresses>(2 * kMaxPatchKeys / kStreams)),
         lines_(arena.Take<Addresses>(padded_.pitch * sizeof(float) * kRunKeys / kLineBytes)) {}
 
-  void Run(const ForwardItem& item) {
+  uint64_t Run(const ForwardItem& item) {
     const AttentionProblem& p = problem_;
-    rules_.Start(item.sequence, item.key_heads.begin, item.rows);
-    const Sight sight = rules_.Look(item.rows, item.keys);
-    keys_ = sight.keys.size();
-    rounds_ = CeilDiv(keys_, kChunkKeys);
-    memset(zeros_, 0, padded_.pitch * sizeof(float));
-    List(item, p.key, sight.keys, addresses_);
-    List(item, p.value, sight.keys, addresses_ + rounds_ * kRunKeys);
-
-    for (int64_t head = 0; head < heads_; ++head) {
-      ReadRows(item.sequence, p.query, item.key_heads.begin + head, item.rows,
-               queries_.From(head * rows_), p.width, p.scale);
-    }
-    Stream(/*values=*/false);
-    if (p.softcap > 0) Cap(scores_, heads_ * rows_, keys_, Softcap(p));
-
-    for (int64_t head = 0, i = 0; head < heads_; ++head) {
-      if (head > 0) rules_.Start(item.sequence, item.key_heads.begin + head, item.rows);
-      for (int64_t row = 0; row < rows_; ++row, ++i) {
-        rules_.ApplyToRow(scores_[i], row, sight);
-        Softmax(i);
+    rules_.visibility.Start(item.sequence, item.teams.begin, item.rows);
+    const Patches patches = rules_.visibility.Look({0, rows_}, item.keys);
+    if (!patches.empty()) {
+      memset(zeros_, 0, padded_.pitch * sizeof(float));
+      for (int64_t head = 0; head < heads_; ++head) {
+        ReadRows(item.sequence, p.query, item.teams.begin + head, item.rows,
+                 queries_.From(head * rows_), p.width, p.scale);
       }
     }
-
+    std::fill_n(max_, heads_ * rows_, kLowestMax);
+    std::fill_n(sum_, heads_ * rows_, 0.0f);
     Clear(weighted_, heads_ * rows_, p.value_width);
-    Stream(/*values=*/true);
+    for (const Patch& patch : patches) Attend(item, patch.keys);
+
+    uint64_t undelivered = 0;
     for (int64_t head = 0, i = 0; head < heads_; ++head, i += rows_) {
-      item.Deliver(item.key_heads.begin + head, item.rows, {max_ + i, sum_ + i, weighted_.From(i)});
+      if (item.args.max_scores && HasLargeScore({i, i + rows_})) {
+        undelivered |= uint64_t{1} << head;
+      } else {
+        item.Deliver(item.teams.begin + head, item.rows, {max_ + i, sum_ + i, weighted_.From(i)});
+      }
     }
+    return undelivered;
   }
 
  private:
+  void Attend(const ForwardItem& item, Range keys) {
+    const AttentionProblem& p = problem_;
+    const Sequence& sequence = item.sequence;
+    keys_ = keys.size();
+    rounds_ = CeilDiv(keys_, kChunkKeys);
+    List(item, p.key, keys, addresses_);
+    List(item, p.value, keys, addresses_ + rounds_ * kRunKeys);
+
+    if (IsStaged(p.key)) ReadKeys(sequence, p.key, item.teams.begin, keys, staged_, p.width);
+    Stream(/*values=*/false);
+    for (int64_t head = 0; head < heads_; ++head) {
+      sequence.ForEachQuery(item.teams.begin + head, item.rows, [&](int64_t row, Place query) {
+        const Strip strip{sequence, &query, 1, keys, /*keys_across=*/true};
+        const Matrix scores{scores_[head * rows_ + row], kLanes};
+        rules_.Apply(strip, row, scores);
+        Softmax(head * rows_ + row);
+        if (p.dropout_seeds) Drop(strip, scores);
+      });
+    }
+    if (IsStaged(p.value)) {
+      ReadKeys(sequence, p.value, item.teams.begin, keys, staged_, p.value_width);
+    }
+    Stream(/*values=*/true);
+  }
+
+  bool HasLargeScore(Range rows) const {
+    for (int64_t i = rows.begin; i < rows.end; ++i) {
+      if (sum_[i] != 0 && __builtin_fabsf(max_[i]) > kLargestPlainScore) return true;
+    }
+    return false;
+  }
+
   // Writes the addresses of the first head's keys or values, in the order of the chunks. Zeros fill
   // up the last quarters.
   void List(const ForwardItem& item, const AttentionTensor& tensor, Range keys,
@@ -101,7 +136,13 @@ class Decoder {
       uintptr_t* stream = AsNumbers(list) + s;
       for (int64_t j = quarter.size(); j < length; ++j) stream[j * kStreams] = AsNumber(zeros_);
       if (quarter.empty()) continue;
-      item.sequence.ForEachRun(item.key_heads.begin, quarter, [&](Place at, Range run) {
+      if (IsStaged(tensor)) {
+        for (int64_t j = 0; j < quarter.size(); ++j) {
+          stream[j * kStreams] = AsNumber(staged_[quarter.begin - keys.begin + j]);
+        }
+        continue;
+      }
+      item.sequence.ForEachRun(item.teams.begin, quarter, [&](Place at, Range run) {
         const uintptr_t first = AsNumber(Address(tensor, problem_.dtype, at));
         for (int64_t j = 0; j < run.size(); ++j, stream += kStreams) *stream = first + j * step;
       });
@@ -112,10 +153,12 @@ class Decoder {
   void Stream(bool values) const {
     const AttentionProblem& p = problem_;
     const int64_t columns = values ? p.value_width : p.width, size = ElementBytes(p.dtype);
-    const int64_t head_step = (values ? p.value : p.key).head_stride * size;
+    const AttentionTensor& tensor = values ? p.value : p.key;
+    const int64_t head_step = tensor.head_stride * size;
     // The products load whole vectors, so other widths go by way of a padded copy.
-    const bool ragged = columns % kLanes != 0;
-    const int64_t dtype = ragged ? kFloat32 : p.dtype, padded = RoundUp(columns, kLanes);
+    const bool ragged = columns % kLanes != 0 && !IsStaged(tensor);
+    const int64_t dtype = ragged || IsStaged(tensor) ? kFloat32 : p.dtype;
+    const int64_t padded = RoundUp(columns, kLanes);
     const auto product = values ? Weighing : Scoring;
     const ChunkProduct whole = product(dtype, kMaxChunkRows);
     const ChunkProduct last = product(dtype, (rows_ - 1) % kMaxChunkRows + 1);
@@ -153,14 +196,22 @@ class Decoder {
     }
   }
 
-  // Turns a row's scores into weights.
+  // Turns a row's scores into weights, and shrinks what earlier patches have left to match.
   void Softmax(int64_t row) const {
     for (int64_t j = keys_; j < rounds_ * kChunkKeys; ++j) scores_[row][j] = -kInfinity;
     const Matrix vectors{scores_[row], kLanes};
     const int64_t count = rounds_ * kChunkKeys / kLanes;
-    max_[row] = FoldLanes(Highest(vectors, count, Splat(kLowestMax)),
-                          [](Floats a, Floats b) { return QuickMax(a, b); });
-    sum_[row] = SumLanes(Exponentiate(vectors, count, Splat(max_[row])));
+    const float max = FoldLanes(Highest(vectors, count, Splat(max_[row])),
+                                [](Floats a, Floats b) { return QuickMax(a, b); });
+    if (sum_[row] != 0) {
+      const float kept = __builtin_expf(max_[row] - max);
+      sum_[row] *= kept;
+      for (int64_t at = 0; at < problem_.value_width; at += kLanes) {
+        VectorAt(weighted_[row] + at) *= kept;
+      }
+    }
+    max_[row] = max;
+    sum_[row] += SumLanes(Exponentiate(vectors, count, Splat(max)));
   }
 
   const AttentionProblem& problem_;
@@ -173,6 +224,7 @@ class Decoder {
   Matrix scores_;
   Matrix weighted_;
   Matrix padded_;
+  Matrix staged_;
   char* zeros_;
   float* max_;
   float* sum_;
@@ -182,15 +234,15 @@ class Decoder {
 
 }  // namespace
 
-int64_t DecodeBytes(const AttentionProblem& problem, int64_t key_heads, int64_t rows) {
+int64_t DecodeBytes(const AttentionProblem& problem, int64_t teams, int64_t rows) {
   Arena arena;
-  Decoder(problem, key_heads, rows, arena);
+  Decoder(problem, teams, rows, arena);
   return arena.bytes();
 }
 
-void Decode(const ForwardItem& item, void* scratch) {
+uint64_t Decode(const ForwardItem& item, void* scratch) {
   Arena arena(scratch);
-  Decoder(item.args.problem, item.key_heads.size(), item.rows.size(), arena).Run(item);
+  return Decoder(item.args.problem, item.teams.size(), item.rows.size(), arena).Run(item);
 }
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

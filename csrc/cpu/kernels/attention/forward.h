@@ -15,14 +15,14 @@ struct RowStates {
   Matrix weighted;  // The values, summed with those weights.
 };
 
-// One thread's work: some rows of some key heads, against one split of the keys.
+// One thread's work: some rows of some teams, against one split of the keys.
 struct ForwardItem {
   // Hands over the results for some rows.
-  void Deliver(int64_t key_head, Range some, const RowStates& states) const;
+  void Deliver(int64_t team, Range some, const RowStates& states) const;
 
   const AttentionArgs& args;
   const Sequence& sequence;
-  Range key_heads;
+  Range teams;
   Range rows;
   Range keys;
   // If the keys have several splits: which this is, and where the sequence's states wait.
@@ -31,14 +31,18 @@ struct ForwardItem {
   Matrix waiting;
 };
 
-// For many rows, where arithmetic is the limit. An item has one key head, and its rows start at a
+// For many rows, where arithmetic is the limit. An item has one team, and its rows start at a
 // multiple of kProductColumns.
 int64_t PrefillBytes(const AttentionProblem& problem, int64_t rows);
 void Prefill(const ForwardItem& item, void* scratch);
 
-// For few rows, where memory is the limit. An item has at most kMaxKeysInSight keys, and a mask is
-// the same for all its key heads.
-int64_t DecodeBytes(const AttentionProblem& problem, int64_t key_heads, int64_t rows);
-void Decode(const ForwardItem& item, void* scratch);
+// For few rows, where memory is the limit. An item has at most kMaxPatchKeys keys and 64 teams.
+// Several teams must see the same keys, and have adjacent columns.
+//
+// It sums a score in another order than Prefill and the backward. So if max_scores is wanted, it
+// delivers no team whose scores are so large that this matters, and returns a bit for each of
+// those.
+int64_t DecodeBytes(const AttentionProblem& problem, int64_t teams, int64_t rows);
+uint64_t Decode(const ForwardItem& item, void* scratch);
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -1,71 +1,48 @@
-// Where the backward's blocks add up the gradients of keys and values.
+// Where the backward's items add up the gradients of keys and values.
 #pragma once
 
 #include "cpu/kernels/attention/sequence.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
-// The float32 sums for grad_key or grad_value: that tensor itself, or memory of its shape.
+// The float32 sums for grad_key or grad_value: that tensor itself, or memory of its shape. With
+// pages, each sequence has rows of its own for the keys that it sees, which go to the pages at the
+// end. So sequences that share a page never wait for each other.
 class KeySums {
  public:
-  KeySums(const AttentionProblem& p, const AttentionTensor& gradient, int64_t columns)
-      : problem_(p),
-        gradient_(gradient),
-        columns_(columns),
-        slots_(p.table_width * p.key_tokens),
-        rows_((p.block_table ? p.sequences : p.key_batch) * p.key_heads * slots_),
-        memory_(p.dtype == kFloat32 ? 0 : rows_ * columns * sizeof(float)),
-        sums_(p.dtype == kFloat32
-                  ? gradient
-                  : AttentionTensor{memory_.Of<void>(), p.key_heads * slots_ * columns,
-                                    slots_ * columns, columns, 1}) {}
+  KeySums(const AttentionProblem& problem, const AttentionTensor& gradient, int64_t columns);
 
-  void Start(const AscendOpsDevice& device) const {
-    ForEachRow(device, [&](Place at) { memset(Row(at), 0, columns_ * sizeof(float)); });
+  void Start(const AscendOpsDevice& device) const;
+
+  // The sums from this key on. Unlike those of other matrices, their rows have no padding.
+  Matrix From(const Sequence& sequence, int64_t team, int64_t key) const;
+
+  void Request(Matrix sums, int64_t keys, Prefetcher& prefetcher) const {
+    prefetcher.Request(sums.data, sums.pitch * sizeof(float), keys, columns_ * sizeof(float));
   }
 
-  void Request(Place first, int64_t keys, Prefetcher& prefetcher) const {
-    prefetcher.Request(Row(first), sums_.token_stride * sizeof(float), keys,
-                       columns_ * sizeof(float));
+  void Add(Matrix sums, Matrix terms, int64_t keys) const {
+    for (int64_t j = 0; j < keys; ++j) AddRow(terms[j], sums[j], columns_);
   }
 
-  void Add(Place first, Matrix terms, int64_t keys) const {
-    for (int64_t j = 0; j < keys; ++j) {
-      float* sums = Row({first.entry, first.head, first.token + j});
-      ForEachVector(columns_, [=](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
-        Store(sums + at, Load(sums + at, lanes) + VectorAt(terms[j] + at), lanes);
-      });
-    }
-  }
-
-  void Finish(const AscendOpsDevice& device) const {
-    const int64_t dtype = problem_.dtype;
-    if (dtype == kFloat32) return;
-    ForEachRow(device, [&](Place at) {
-      Narrow(dtype, Row(at), Address(gradient_, dtype, at), columns_, [](Floats x) { return x; });
-    });
-  }
+  void Finish(const AscendOpsDevice& device) const;
 
  private:
   float* Row(Place at) const { return reinterpret_cast<float*>(Address(sums_, kFloat32, at)); }
 
   template <class Body>
-  void ForEachRow(const AscendOpsDevice& device, const Body& body) const {
-    const int64_t heads = problem_.key_heads;
-    ParallelFor(device, rows_, RowGrain(columns_), [&](int64_t begin, int64_t end, int64_t) {
-      for (int64_t i = begin; i < end; ++i) {
-        body(Place{i / slots_ / heads, i / slots_ % heads, i % slots_});
-      }
-    });
-  }
+  void ForEachRow(const AscendOpsDevice& device, const Body& body) const;
+  void FinishPages(const AscendOpsDevice& device) const;
 
   const AttentionProblem& problem_;
   const AttentionTensor& gradient_;
   int64_t columns_;
-  int64_t slots_;
-  int64_t rows_;
+  ItemIndex paged_keys_;  // With pages, it numbers the keys that the sequences see.
+  bool in_place_;
+  AttentionTensor sums_;  // With pages, one batch entry that has those keys as its tokens.
+  int64_t entries_;
+  int64_t tokens_;
   Scratch memory_;
-  AttentionTensor sums_;
 };
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -115,4 +115,54 @@ void Widen(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t r
   });
 }
 
+void WidenTransposed(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t rows,
+                     int64_t columns) {
+  WithFloatType(dtype, [=](auto type) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const int filled = Lesser<int64_t>(kLanes, columns - column);
+      const auto* source = static_cast<const decltype(type)*>(from) + column * stride;
+      for (int64_t row = 0; row < rows; row += kLanes) {
+        const int lanes = Lesser<int64_t>(kLanes, rows - row);
+        Floats square[kLanes];
+        if (filled == kLanes && lanes == kLanes) {
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) {
+            Prefetch(source + i * stride + row, 2 * kLineBytes);
+            square[i] = Load(source + i * stride + row);
+          }
+          TransposeLanes(square);
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) VectorAt(to[row + i] + column) = square[i];
+        } else {
+          for (int i = 0; i < lanes; ++i) {
+            WidenRow(dtype, source + row + i, stride, to[row + i] + column, filled);
+          }
+        }
+      }
+    }
+  });
+}
+
+__attribute__((noinline)) void WidenRow(int64_t dtype, const void* from, int64_t stride, float* to,
+                                        int64_t columns) {
+  WithFloatType(dtype == kInt32 ? int64_t{kFloat32} : dtype, [=](auto type) {
+    using T = decltype(type);
+    const T* source = static_cast<const T*>(from);
+    if (stride == 1) {
+      return ForEachVector(columns, [=](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+        VectorAt(to + at) = Load(source + at, lanes);
+      });
+    }
+    for (int64_t at = 0; at < columns; at += kLanes) {
+      T picked[kLanes] = {};
+      const int64_t lanes = Lesser<int64_t>(kLanes, columns - at);
+#pragma GCC unroll 1
+      for (int64_t i = 0; i < lanes; ++i) {
+        memcpy(picked + i, source + (at + i) * stride, sizeof(T));
+      }
+      VectorAt(to + at) = Load(picked);
+    }
+  });
+}
+
 }  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -11,7 +11,7 @@ namespace ascend_ops::ASCEND_OPS_ISA {
 constexpr int64_t kProductColumns = kRegisters / 8 * kLanes;
 
 constexpr int64_t ElementBytes(int64_t dtype) {
-  return dtype == kBool ? 1 : dtype == kFloat32 ? 4 : 2;
+  return dtype == kBool ? 1 : dtype == kFloat32 || dtype == kInt32 ? 4 : 2;
 }
 
 ASCEND_OPS_INLINE Floats& VectorAt(float* at) { return *reinterpret_cast<Floats*>(at); }
@@ -67,6 +67,20 @@ void Clear(Matrix matrix, int64_t rows, int64_t columns);
 // Reads rows of a tensor, `stride` elements apart, and multiplies them by `factor`.
 void Widen(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t rows,
            int64_t columns, float factor = 1);
+
+// The same for a tensor whose rows are adjacent, and whose columns are `stride` elements apart.
+void WidenTransposed(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t rows,
+                     int64_t columns);
+
+// Reads one row with any stride between its columns. Elements of 32 bits keep those bits.
+void WidenRow(int64_t dtype, const void* from, int64_t stride, float* to, int64_t columns);
+
+// to += from, where neither need be aligned or padded.
+ASCEND_OPS_INLINE void AddRow(const float* from, float* to, int64_t columns) {
+  ForEachVector(columns, [=](int64_t at, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+    Store(to + at, Load(to + at, lanes) + Load(from + at, lanes), lanes);
+  });
+}
 
 // Writes finish(x) for each vector x of a row to a tensor. `from` need not be aligned or padded.
 template <class Finish>

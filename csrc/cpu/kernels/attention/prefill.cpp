@@ -23,50 +23,50 @@ class Prefiller {
  public:
   Prefiller(const AttentionProblem& p, int64_t rows, Arena& arena)
       : problem_(p),
-        rules_(p, rows, kTileKeys, arena),
+        rules_(p, rows, PanelLimits(p, kPanelRows), arena),
         tile_(p, arena),
         queries_(rows, kPanelRows, p.width, arena),
         weighted_(rows, kPanelRows, p.value_width, arena),
         max_(arena.Take<float>(RoundUp(rows, kLanes))),
         sum_(arena.Take<float>(RoundUp(rows, kLanes))),
-        scores_(Matrix::Take(arena, kTileKeys, kPanelRows)),
+        scores_(Matrix::Take(arena, TileKeys(p), kPanelRows)),
         upright_(Matrix::Take(arena, kPanelRows, Greater(p.width, p.value_width))) {}
 
   void Run(const ForwardItem& item) {
     const Sequence& sequence = item.sequence;
-    const int64_t key_head = item.key_heads.begin, panels = CeilDiv(item.rows.size(), kPanelRows);
+    const int64_t team = item.teams.begin, panels = CeilDiv(item.rows.size(), kPanelRows);
     const Range seen = sequence.SeenByAny(item.rows).Within(item.keys);
-    rules_.Start(sequence, key_head, item.rows);
-    RequestRows(sequence, problem_.query, key_head, item.rows, problem_.width, prefetcher_);
+    rules_.visibility.Start(sequence, team, item.rows);
+    RequestRows(sequence, problem_.query, team, item.rows, problem_.width, prefetcher_);
 
     // A panel starts when it is first needed, which gives its queries time to arrive.
     int64_t started = 0;
-    ForEachTile(item.keys, seen, [&](Range tile) {
-      tile = tile.Within(seen);
-      bool is_read = false;
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        const Range rows = item.rows.Piece(panel, kPanelRows);
-        const Sight sight = rules_.Look(rows, tile);
-        if (sight.keys.empty()) continue;
-        if (!std::exchange(is_read, true)) {
-          tile_.Read(sequence, key_head, tile);
-          RequestNextTile(sequence, key_head, seen, tile, prefetcher_);
-          if (started == 0 && item.splits == 1) {
-            RequestRows(sequence, item.args.out, key_head, item.rows, problem_.value_width,
-                        prefetcher_);
-          }
-        }
-        while (started <= panel) StartPanel(item, started++);
-        Attend(panel, rows, sight, sight.keys.begin - tile.begin);
-      }
-    });
+    ForEachTile(rules_.visibility, item.keys, seen, TileKeys(problem_),
+                [&](Range tile, Range next) {
+                  bool is_read = false;
+                  for (int64_t panel = 0; panel < panels; ++panel) {
+                    const Range rows = Range{0, item.rows.size()}.Piece(panel, kPanelRows);
+                    const Patches patches = rules_.visibility.Look(rows, tile);
+                    if (patches.empty()) continue;
+                    if (!std::exchange(is_read, true)) {
+                      tile_.Read(sequence, team, tile);
+                      RequestTile(sequence, team, next, prefetcher_);
+                      if (started == 0 && item.splits == 1) {
+                        RequestRows(sequence, item.args.out, team, item.rows, problem_.value_width,
+                                    prefetcher_);
+                      }
+                    }
+                    while (started <= panel) StartPanel(item, started++);
+                    for (const Patch& patch : patches) Attend(patch, patch.keys.begin - tile.begin);
+                  }
+                });
 
     while (started < panels) StartPanel(item, started++);
     for (int64_t panel = 0; panel < panels; ++panel) {
       const Range rows = item.rows.Piece(panel, kPanelRows);
       const int64_t first = panel * kPanelRows;
       Transpose(weighted_[panel], upright_, problem_.value_width, rows.size());
-      item.Deliver(key_head, rows, {max_ + first, sum_ + first, upright_});
+      item.Deliver(team, rows, {max_ + first, sum_ + first, upright_});
     }
   }
 
@@ -74,7 +74,7 @@ class Prefiller {
   void StartPanel(const ForwardItem& item, int64_t panel) const {
     const AttentionProblem& p = problem_;
     const Range rows = item.rows.Piece(panel, kPanelRows);
-    ReadRows(item.sequence, p.query, item.key_heads.begin, rows, upright_, p.width, p.scale);
+    ReadRows(item.sequence, p.query, item.teams.begin, rows, upright_, p.width, p.scale);
     Transpose(upright_, queries_[panel], rows.size(), p.width);
     Clear(weighted_[panel], RoundUp(p.value_width, kLanes), rows.size());
     for (int64_t i = 0; i < rows.size(); i += kLanes) {
@@ -83,20 +83,22 @@ class Prefiller {
     }
   }
 
-  // The sight's keys start at row `first` of the tile.
-  void Attend(int64_t panel, Range rows, const Sight& sight, int64_t first) {
+  // The patch's keys start at row `first` of the tile.
+  void Attend(const Patch& patch, int64_t first) {
     const AttentionProblem& p = problem_;
-    const int64_t keys = sight.keys.size(), columns = rows.size();
-    Multiply(AsItIs(tile_.keys.From(first)), queries_[panel], scores_, {keys, columns, p.width},
-             prefetcher_);
-    if (p.softcap > 0) Cap(scores_, keys, columns, Softcap(p));
-    rules_.ApplyToPanel(scores_, rows, sight);
+    const int64_t keys = patch.keys.size(), columns = patch.rows.size();
+    const int64_t panel = patch.rows.begin / kPanelRows, column = patch.rows.begin % kPanelRows;
+    Multiply(AsItIs(tile_.keys.From(first)), queries_[panel].From(0, column), scores_,
+             {keys, columns, p.width}, prefetcher_);
     alignas(Floats) float kept[kPanelRows];
-    for (int64_t i = 0, row = panel * kPanelRows; i < columns; i += kLanes, row += kLanes) {
-      VectorAt(kept + i) =
-          SoftmaxStep(scores_.From(0, i), keys, VectorAt(max_ + row), VectorAt(sum_ + row));
+    for (int64_t i = 0, row = patch.rows.begin; i < columns; i += kLanes, row += kLanes) {
+      const Strip strip = rules_.visibility.StripOf(patch.rows, row, patch.keys);
+      const Matrix scores = scores_.From(0, i);
+      rules_.Apply(strip, row, scores);
+      VectorAt(kept + i) = SoftmaxStep(scores, keys, VectorAt(max_ + row), VectorAt(sum_ + row));
+      if (p.dropout_seeds) Drop(strip, scores);
     }
-    MultiplyAdd(Transposed(tile_.values.From(first)), scores_, weighted_[panel],
+    MultiplyAdd(Transposed(tile_.values.From(first)), scores_, weighted_[panel].From(0, column),
                 {p.value_width, columns, keys}, prefetcher_, kept);
   }
 

@@ -1,64 +1,47 @@
-// What happens to q . k before the softmax: the soft cap, ALiBi, the mask and the diagonals.
+// What happens to q . k on its way to being a weight, one strip at a time.
 #pragma once
 
-#include "cpu/kernels/attention/sequence.h"
+#include "cpu/kernels/attention/visibility.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
-constexpr int64_t kMaxKeysInSight = 512;
+// In these, vector i of a strip is the first of row i of a matrix.
 
-// What some rows see of some keys.
-struct Sight {
-  Range keys;   // Without those at either end that no row sees.
-  bool masked;  // Whether the mask changes any score in between.
-};
+// score = softcap * tanh(score / softcap). The derivatives go to `slopes`, unless it is null.
+void Cap(const AttentionProblem& problem, Matrix scores, int64_t vectors, Floats* slopes);
 
-// Within the range in which neither it nor its inverse is subnormal. Scores cannot tell.
-inline float Softcap(const AttentionProblem& problem) {
-  return Greater(Lesser(problem.softcap, 1e30), 1e-30);
-}
+// A bias of -inf hides even a NaN.
+void AddBias(Numbers bias, Matrix scores, int64_t vectors);
 
-// score = softcap * tanh(score / softcap)
-void Cap(Matrix scores, int64_t rows, int64_t columns, float softcap);
-
-// The maximum of `least` and the first vector of each row. It may overlook a NaN.
+// The maximum of `least` and the vectors. It may overlook a NaN.
 Floats Highest(Matrix scores, int64_t rows, Floats least);
 
-// Replaces the first vector of each row with exp(score - max), and returns their sum.
+// Replaces each vector with exp(score - max), and returns their sum.
 Floats Exponentiate(Matrix scores, int64_t rows, Floats max);
 
-// The rules for a block of one key head's rows. Rows count from the sequence's first.
-class ScoreRules {
- public:
-  // For blocks of up to `rows` rows, and panels of up to `panel_keys` keys.
-  ScoreRules(const AttentionProblem& problem, int64_t rows, int64_t panel_keys, Arena& arena);
+// Multiplies by dropout's factors, which also go to `factors`, unless it is null.
+void Drop(const Strip& strip, Matrix weights, Floats* factors = nullptr);
 
-  void Start(const Sequence& sequence, int64_t key_head, Range block);
+// The rules between the product and the softmax, for the rows of one item.
+struct ScoreRules {
+  ScoreRules(const AttentionProblem& p, int64_t rows, const Visibility::Limits& limits,
+             Arena& arena)
+      : interpreter(p, arena), visibility(p, rows, limits, interpreter, arena) {}
 
-  // For at most kMaxKeysInSight keys. -inf in a float mask hides a key as a boolean mask does.
-  Sight Look(Range rows, Range keys) const;
-
-  // These apply every rule but the cap. In a panel, scores[j][i] is that of the sight's key j and
-  // row i of `rows`. In a row, the keys are side by side.
-  void ApplyToPanel(Matrix scores, Range rows, const Sight& sight) const;
-  void ApplyToRow(float* scores, int64_t row, const Sight& sight) const;
-
- private:
-  // With the first and last of some rows, the keys that any of them sees. Reversed, that all see.
-  Range Band(int64_t left_row, int64_t right_row) const {
-    return sequence_->Band(positions_[left_row - first_row_], positions_[right_row - first_row_]);
+  // For a strip of a patch of the last look, which starts at this row of the item.
+  ASCEND_OPS_INLINE void Apply(const Strip& strip, int64_t row, Matrix scores,
+                               Floats* cap_slopes = nullptr) {
+    const AttentionProblem& p = strip.sequence.problem;
+    if (p.softcap > 0) Cap(p, scores, strip.vectors(), cap_slopes);
+    if (p.program.score_steps > 0) interpreter.RunScoreSteps(strip, scores);
+    if (visibility.biased()) {
+      AddBias(interpreter.Read(Operand::OfMask(strip)), scores, strip.vectors());
+    }
+    if (visibility.hides()) visibility.Hide(strip, row, scores);
   }
 
-  const AttentionProblem& problem_;
-  const Sequence* sequence_;
-  int64_t first_row_;
-  // For each row of the block.
-  int32_t* positions_;
-  float* slopes_;
-  const char** masks_;  // At the sequence's first key.
-  // The mask as numbers to add, for a vector of rows, both ways round.
-  Matrix bias_;
-  Matrix panel_bias_;
+  Interpreter interpreter;
+  Visibility visibility;
 };
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -1,7 +1,8 @@
 // Where one sequence's queries and keys lie, in any of the forms of api/attention.h.
 //
-// The queries that share a key head are its rows: row r is query r / group of the group's head
-// r % group. So grouped heads read each key once, and neighbouring rows see nearly the same keys.
+// A team is the query heads that are worked on together, usually all that share a key head. Their
+// queries are its rows: row r is query r / team_size of the team's head r % team_size. So grouped
+// heads read each key once, and neighbouring rows see nearly the same keys.
 #pragma once
 
 #include <algorithm>
@@ -22,6 +23,7 @@ struct Range {
     const int64_t first = Greater(begin, other.begin);
     return {first, Greater(first, Lesser(end, other.end))};
   }
+  bool Meets(Range other) const { return !Within(other).empty(); }
   // One of the pieces of `length` into which this is cut.
   Range Piece(int64_t index, int64_t length) const {
     return Within({begin + index * length, begin + (index + 1) * length});
@@ -46,9 +48,15 @@ inline int64_t StatisticIndex(const AttentionProblem& problem, Place query) {
   return (query.entry * problem.heads + query.head) * problem.query_tokens + query.token;
 }
 
+// Heads with blocks of their own work alone if each can fill vectors, since a team visits every
+// block that any of its heads sees.
+inline int64_t CountTeams(const AttentionProblem& p) {
+  return p.blocks.data && p.blocks.head_stride && p.query_tokens >= 16 ? p.heads : p.key_heads;
+}
+
 struct Sequence {
   Sequence(const AttentionProblem& p, int64_t n)
-      : problem(p), index(n), group(p.heads / p.key_heads) {
+      : problem(p), index(n), team_size(p.heads / CountTeams(p)) {
     const int64_t row_end = p.key_ends ? p.key_ends[n] : p.table_width * p.key_tokens;
     tokens =
         p.query_bounds ? Range{p.query_bounds[n], p.query_bounds[n + 1]} : Range{0, p.query_tokens};
@@ -57,20 +65,20 @@ struct Sequence {
     shift = p.align_ends ? slots.size() - tokens.size() : 0;
   }
 
-  Range rows() const { return {0, tokens.size() * group}; }
+  Range rows() const { return {0, tokens.size() * team_size}; }
 
-  Place Query(int64_t key_head, int64_t row) const {
-    return {problem.query_bounds ? 0 : index, key_head * group + row % group,
-            tokens.begin + row / group};
+  Place Query(int64_t team, int64_t row) const {
+    return {problem.query_bounds ? 0 : index, team * team_size + row % team_size,
+            tokens.begin + row / team_size};
   }
 
   // Calls body(i, place) for row i of these. It saves a division for each.
   template <class Body>
-  ASCEND_OPS_INLINE void ForEachQuery(int64_t key_head, Range some, const Body& body) const {
-    Place query = Query(key_head, some.begin);
-    for (int64_t i = 0, end = (key_head + 1) * group; i < some.size(); ++i) {
+  ASCEND_OPS_INLINE void ForEachQuery(int64_t team, Range some, const Body& body) const {
+    Place query = Query(team, some.begin);
+    for (int64_t i = 0, end = (team + 1) * team_size; i < some.size(); ++i) {
       body(i, query);
-      if (++query.head == end) query = {query.entry, end - group, query.token + 1};
+      if (++query.head == end) query = {query.entry, end - team_size, query.token + 1};
     }
   }
 
@@ -84,30 +92,35 @@ struct Sequence {
   }
 
   Range SeenByAny(Range some) const {
-    return Band(Position(some.begin / group), Position((some.end - 1) / group));
+    if (some.empty() || problem.min_diagonal > problem.max_diagonal) return {};
+    return Band(Position(some.begin / team_size), Position((some.end - 1) / team_size));
   }
 
-  // In a tensor that has rows of slots, as the gradients do even when the keys are in pages.
-  Place Slot(int64_t key_head, int64_t key) const {
-    return {problem.key_bounds ? 0 : index, key_head, slots.begin + key};
+  int64_t KeyHead(int64_t team) const {
+    return problem.blocks.data ? team * team_size * problem.key_heads / problem.heads : team;
+  }
+
+  // For keys that are not in pages.
+  Place Slot(int64_t team, int64_t key) const {
+    return {problem.key_bounds ? 0 : index, KeyHead(team), slots.begin + key};
   }
 
   // Calls body(place, run) for each run of these keys that lies in one page or batch entry.
   template <class Body>
-  void ForEachRun(int64_t key_head, Range keys, const Body& body) const {
-    if (problem.block_table == nullptr) return body(Slot(key_head, keys.begin), keys);
+  void ForEachRun(int64_t team, Range keys, const Body& body) const {
+    if (problem.block_table == nullptr) return body(Slot(team, keys.begin), keys);
     const int64_t slot = slots.begin + keys.begin, page_size = problem.key_tokens;
     const int32_t* page = problem.block_table + index * problem.table_width + slot / page_size;
     for (int64_t key = keys.begin, token = slot % page_size; key < keys.end; token = 0) {
       const Range run = keys.Within({key, key + page_size - token});
-      body(Place{*page++, key_head, token}, run);
+      body(Place{*page++, KeyHead(team), token}, run);
       key = run.end;
     }
   }
 
   const AttentionProblem& problem;
   int64_t index;
-  int64_t group;
+  int64_t team_size;
   Range tokens;
   Range slots;
   int64_t shift;

@@ -1,48 +1,77 @@
 // How prefill and the backward cut up their work.
 //
-// A block of rows meets the keys one tile at a time. The tile is widened to float32 once, and then
-// serves each panel of the block. A panel's rows lie across the lanes, with one key to a vector, so
-// the softmax needs no step across lanes and a row's bits do not depend on its neighbours.
+// An item's rows meet the keys one tile at a time. The tile is widened to float32 once, and then
+// serves each panel of the rows. A panel's rows lie across the lanes, with one key to a vector, so
+// the softmax needs no step across lanes.
 #pragma once
 
-#include "cpu/kernels/attention/sequence.h"
+#include "cpu/kernels/attention/visibility.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
-constexpr int64_t kTileKeys = 96;  // A multiple of the 6 rows of a product, and of any vector.
+// 96 is a multiple of the 6 rows of a product, but would cut the usual blocks into scraps.
+inline int64_t TileKeys(const AttentionProblem& p) {
+  return p.blocks.data && p.block_keys % 64 == 0 ? kMaxStripVectors : 96;
+}
 
-// Calls body(tile) for the tiles of `all` that hold any of `wanted`.
+inline Visibility::Limits PanelLimits(const AttentionProblem& p, int64_t panel_rows) {
+  return {panel_rows, TileKeys(p), /*least_gap=*/8, /*cuts_rows=*/true};
+}
+
+// Calls body(tile, next) for the parts of `wanted` in each tile of `all`, but for tiles that are
+// hidden from the whole item. After the last, `next` is empty.
 template <class Body>
-void ForEachTile(Range all, Range wanted, const Body& body) {
-  wanted = wanted.Within(all);
+void ForEachTile(const Visibility& visibility, Range all, Range wanted, int64_t tile_keys,
+                 const Body& body) {
+  const auto tile_from = [&](int64_t key) {
+    key = visibility.FirstUnblocked({key, wanted.end});
+    const int64_t end = key + tile_keys - (key - all.begin) % tile_keys;
+    return Range{key, Lesser(end, wanted.end)};
+  };
   if (wanted.empty()) return;
-  const int64_t end = CeilDiv(wanted.end - all.begin, kTileKeys);
-  for (int64_t i = (wanted.begin - all.begin) / kTileKeys; i < end; ++i) {
-    body(all.Piece(i, kTileKeys));
+  for (Range tile = tile_from(wanted.begin), next; !tile.empty(); tile = next) {
+    next = tile_from(tile.end);
+    body(tile, next);
   }
+}
+
+// Reads some of a sequence's keys or values, whatever their strides.
+inline void ReadKeys(const Sequence& sequence, const AttentionTensor& tensor, int64_t team,
+                     Range keys, Matrix to, int64_t columns) {
+  const int64_t dtype = sequence.problem.dtype;
+  sequence.ForEachRun(team, keys, [&](Place at, Range run) {
+    const char* from = Address(tensor, dtype, at);
+    const Matrix part = to.From(run.begin - keys.begin);
+    if (tensor.column_stride == 1) {
+      Widen(dtype, from, tensor.token_stride, part, run.size(), columns);
+    } else if (tensor.token_stride == 1) {
+      WidenTransposed(dtype, from, tensor.column_stride, part, run.size(), columns);
+    } else {
+      for (int64_t j = 0; j < run.size(); ++j) {
+        WidenRow(dtype, from + j * tensor.token_stride * ElementBytes(dtype), tensor.column_stride,
+                 part[j], columns);
+      }
+    }
+  });
 }
 
 // Keys and their values, as float32.
 struct KeyTile {
   KeyTile(const AttentionProblem& problem, Arena& arena)
-      : keys(Matrix::Take(arena, kTileKeys, problem.width)),
-        values(Matrix::Take(arena, kTileKeys, problem.value_width)) {}
+      : keys(Matrix::Take(arena, TileKeys(problem), problem.width)),
+        values(Matrix::Take(arena, TileKeys(problem), problem.value_width)) {}
 
-  void Read(const Sequence& sequence, int64_t key_head, Range some) const {
+  void Read(const Sequence& sequence, int64_t team, Range some) const {
     const AttentionProblem& p = sequence.problem;
-    sequence.ForEachRun(key_head, some, [&](Place at, Range run) {
-      Widen(p.dtype, Address(p.key, p.dtype, at), p.key.token_stride,
-            keys.From(run.begin - some.begin), run.size(), p.width);
-      Widen(p.dtype, Address(p.value, p.dtype, at), p.value.token_stride,
-            values.From(run.begin - some.begin), run.size(), p.value_width);
-    });
+    ReadKeys(sequence, p.key, team, some, keys, p.width);
+    ReadKeys(sequence, p.value, team, some, values, p.value_width);
   }
 
   Matrix keys;
   Matrix values;
 };
 
-// A block's rows of `columns` elements, with each panel transposed into a matrix of its own.
+// An item's rows of `columns` elements, with each panel transposed into a matrix of its own.
 class Panels {
  public:
   Panels(int64_t rows, int64_t panel_rows, int64_t columns, Arena& arena)
@@ -59,44 +88,48 @@ class Panels {
 // Calls body(address, i, count) for each query head among some rows of the queries, or of a tensor
 // like them: rows i, i + group and so on are `count` tokens from that address.
 template <class Body>
-void ForEachHead(const Sequence& sequence, const AttentionTensor& tensor, int64_t key_head,
-                 Range rows, const Body& body) {
-  for (int64_t i = 0; i < Lesser(sequence.group, rows.size()); ++i) {
-    body(Address(tensor, sequence.problem.dtype, sequence.Query(key_head, rows.begin + i)), i,
-         CeilDiv(rows.size() - i, sequence.group));
+void ForEachHead(const Sequence& sequence, const AttentionTensor& tensor, int64_t team, Range rows,
+                 const Body& body) {
+  for (int64_t i = 0; i < Lesser(sequence.team_size, rows.size()); ++i) {
+    body(Address(tensor, sequence.problem.dtype, sequence.Query(team, rows.begin + i)), i,
+         CeilDiv(rows.size() - i, sequence.team_size));
   }
 }
 
 // Also clears the rows that fill up their last vector.
-inline void ReadRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t key_head,
+inline void ReadRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t team,
                      Range rows, Matrix to, int64_t columns, float factor = 1) {
-  ForEachHead(sequence, tensor, key_head, rows, [&](const char* at, int64_t i, int64_t count) {
-    Widen(sequence.problem.dtype, at, tensor.token_stride, {to[i], to.pitch * sequence.group},
+  ForEachHead(sequence, tensor, team, rows, [&](const char* at, int64_t i, int64_t count) {
+    Widen(sequence.problem.dtype, at, tensor.token_stride, {to[i], to.pitch * sequence.team_size},
           count, columns, factor);
   });
   Clear(to.From(rows.size()), RoundUp(rows.size(), kLanes) - rows.size(), columns);
 }
 
-inline void RequestRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t key_head,
+inline void RequestRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t team,
                         Range rows, int64_t columns, Prefetcher& prefetcher) {
   const int64_t size = ElementBytes(sequence.problem.dtype);
-  ForEachHead(sequence, tensor, key_head, rows, [&](const char* at, int64_t, int64_t count) {
+  ForEachHead(sequence, tensor, team, rows, [&](const char* at, int64_t, int64_t count) {
     prefetcher.Request(at, tensor.token_stride * size, count, columns * size);
   });
 }
 
-// Asks for the tile's worth of `keys` that follows `tile`.
-inline void RequestNextTile(const Sequence& sequence, int64_t key_head, Range keys, Range tile,
-                            Prefetcher& prefetcher) {
+inline void RequestTile(const Sequence& sequence, int64_t team, Range tile,
+                        Prefetcher& prefetcher) {
+  if (tile.empty()) return;
   const AttentionProblem& p = sequence.problem;
-  const Range next = keys.Within({tile.end, tile.end + kTileKeys});
-  if (next.empty()) return;
   const int64_t size = ElementBytes(p.dtype);
-  sequence.ForEachRun(key_head, next, [&](Place at, Range run) {
-    prefetcher.Request(Address(p.key, p.dtype, at), p.key.token_stride * size, run.size(),
-                       p.width * size);
-    prefetcher.Request(Address(p.value, p.dtype, at), p.value.token_stride * size, run.size(),
-                       p.value_width * size);
+  sequence.ForEachRun(team, tile, [&](Place at, Range run) {
+    const auto request = [&](const AttentionTensor& tensor, int64_t columns) {
+      const char* first = Address(tensor, p.dtype, at);
+      if (tensor.column_stride == 1) {
+        prefetcher.Request(first, tensor.token_stride * size, run.size(), columns * size);
+      } else if (tensor.token_stride == 1) {
+        prefetcher.Request(first, tensor.column_stride * size, columns, run.size() * size);
+      }
+    };
+    request(p.key, p.width);
+    request(p.value, p.value_width);
   });
 }
 
