@@ -53,6 +53,20 @@ class BlockRows {
     return states;
   }
 
+  // How many keys at the start of a range, which may be empty, are quickly found to be hidden. It
+  // reads eight states at a time, where they are aligned and all the queries share them.
+  __aicore__ inline int64_t SurelyHidden(const Range& keys) const {
+    if (heads_ * rows_ != 1 || IsEmpty(keys)) return 0;
+    static_assert(kHiddenBlock == 0);
+    const DeviceAddress row = map_->states.address + start_;
+    int64_t col = static_cast<uint32_t>(keys.begin) / map_->keys;
+    if ((row + col) % 8 != 0) return 0;
+    while ((col + 7) * map_->keys < keys.end && ArrayAt<uint64_t>(row + col).GetValue(0) == 0) {
+      col += 8;
+    }
+    return Greater<int64_t>(col * map_->keys - keys.begin, 0);
+  }
+
  private:
   // Reading more bytes one by one takes longer than computing the scores that they might hide.
   static constexpr uint32_t kMostReads = 256;

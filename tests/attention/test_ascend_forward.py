@@ -7,9 +7,9 @@ import torch
 
 from tests.support.mutants import WRONG_VALUE, assert_caught, violation
 from torch_ascend_ops import sim
-from torch_ascend_ops._runtime.launch import DTYPE_CODES, kernels
 from torch_ascend_ops._runtime.libraries import loaded
 
+from .entry_point import launch
 from .problems import WILD, check_problem, formula, fused, make_problem, results, to_device
 
 on_ascend = pytest.mark.backends("sim", "npu")
@@ -48,7 +48,7 @@ def decoding(k_lens, **options):
 
 BRANCHES = {
     "pairs of panels, and one left over": lambda: paired(**CAUSAL),
-    "a pair that starts in different blocks": lambda: make(
+    "a pair that starts in different slabs": lambda: make(
         [768], [768], heads=5, key_heads=5, min_diagonal=-100, **CAUSAL
     ),
     "a pair of which one sees nothing": lambda: paired(max_diagonal=-200),
@@ -65,13 +65,13 @@ BRANCHES = {
     ),
     "a float mask, on splits": lambda: with_everything(5, 2100, torch.float32),
     "as many splits as there can be": lambda: decoding([32_768, 1025, 7], page=128, width=8),
-    "splits of several blocks": lambda: make([16], [5000], value_width=136),
+    "splits of several slabs": lambda: make([16], [5000], value_width=136),
     "splits within a window": lambda: decoding([3000], min_diagonal=-1500, **CAUSAL),
     "splits among packed prefills": lambda: make(
         [2, 0, 140, 1], [2500, 9, 1100, 1300], queries="packed", keys="packed", **CAUSAL
     ),
     "a group larger than a panel, on splits": lambda: make([1], [1100], heads=130, width=8),
-    "pages that no block ends on": lambda: make([20, 20], [700, 60], keys="paged", page=7),
+    "pages that no slab ends on": lambda: make([20, 20], [700, 60], keys="paged", page=7),
 }
 
 
@@ -138,34 +138,6 @@ def test_rows_that_see_nothing_or_what_is_not_finite(device, keys):
     torch.testing.assert_close(lse[:3], expected, equal_nan=True)
 
 
-def unchecked(backend, device, problem):
-    """(out, lse) straight from the entry point, which must overwrite all of their 7s."""
-    p = to_device(problem, device)
-    query, key, table, bounds = p["query"], p["key"], p.get("block_table"), p.get("query_bounds")
-    out, lse = torch.full_like(query, 7), torch.full(query.shape[:3], 7.0, device=device)
-    arrays = "query key value query_bounds key_bounds key_begins key_ends block_table"
-    kernels[backend].attention(
-        **{name: p.get(name) for name in arrays.split()},
-        **dict(zip(("heads", "query_tokens", "width"), query.shape[1:], strict=True)),
-        **dict(
-            zip(("key_batch", "key_heads", "key_tokens", "value_width"), key.shape, strict=True)
-        ),
-        **dict.fromkeys(
-            ("softcap", "align_ends", "alibi_diagonal", "alibi_pitch", "mask_dtype"), 0
-        ),
-        **dict.fromkeys(("alibi_slopes", "sinks", "mask")),
-        dtype=DTYPE_CODES[query.dtype],
-        sequences=len(query) if bounds is None else len(bounds) - 1,
-        table_width=1 if table is None else table.size(1),
-        scale=query.size(3) ** -0.5,
-        min_diagonal=-(2**40),
-        max_diagonal=2**40,
-        out=out,
-        lse=lse,
-    )
-    return out.cpu(), lse.cpu()
-
-
 def check_nan_only_in(rows, actual, expected):
     for got, wanted in zip(actual, expected, strict=True):
         wanted[rows] = math.nan
@@ -178,7 +150,7 @@ def check_bad_index(backend, device, name, index, value, queries=1):
     problem["key"].nan_to_num_(), problem["value"].nan_to_num_()
     expected = formula(problem)
     problem[name][index] = value
-    check_nan_only_in(1, unchecked(backend, device, problem), expected)
+    check_nan_only_in(1, launch(backend, device, problem), expected)
 
 
 @on_ascend
@@ -214,7 +186,7 @@ def test_bad_query_bounds_give_nan_where_no_good_sequence_lies(backend, device, 
     problem = make([3, 2, 4], [5, 6, 7], queries="packed", keys="packed")
     expected = formula(problem)
     problem["query_bounds"] = torch.tensor(bounds, dtype=torch.int32)
-    check_nan_only_in((0, slice(None), lost), unchecked(backend, device, problem), expected)
+    check_nan_only_in((0, slice(None), lost), launch(backend, device, problem), expected)
 
 
 @on_ascend
@@ -224,7 +196,7 @@ def test_bad_key_bounds_cannot_overrun_the_room_for_splits(backend, device):
     expected = formula(problem)
     problem |= {name: problem[name][:1] for name in ("key", "value")}
     problem["key_bounds"] = torch.tensor([0, 1100] * 4, dtype=torch.int32)
-    check_nan_only_in(slice(1, None, 2), unchecked(backend, device, problem), expected)
+    check_nan_only_in(slice(1, None, 2), launch(backend, device, problem), expected)
 
 
 def check_bits_of_each_sequence_alone(q_lens, k_lens, **options):
@@ -256,16 +228,16 @@ def test_one_long_cache_fills_every_core(backend):
 @on_the_model
 def test_hidden_keys_are_not_read(backend):
     problem = decoding([20_000], keys="ranges", min_diagonal=-99, **CAUSAL)
-    assert sum(launch.gm_read_bytes for launch in check(problem)) < 2 * 100 * (16 + 16) * 2
+    assert sum(each.gm_read_bytes for each in check(problem)) < 2 * 100 * (16 + 16) * 2
 
 
 @on_the_model
 def test_the_roofline_counts_visible_scores(backend):
-    (launch,) = check(make([300], [700], width=1, min_diagonal=-450, **CAUSAL))
+    (kernel,) = check(make([300], [700], width=1, min_diagonal=-450, **CAUSAL))
     visible = torch.ones(300, 700).tril(400).triu(400 - 450).sum()
-    assert launch.roofline_cycles == pytest.approx(2 * visible * 7 / 64 / 48, abs=1)
-    (launch,) = check(make([5], [40], keys="paged"))
-    assert launch.roofline_cycles is None
+    assert kernel.roofline_cycles == pytest.approx(2 * visible * 7 / 64 / 48, abs=1)
+    (kernel,) = check(make([5], [40], keys="paged"))
+    assert kernel.roofline_cycles is None
 
 
 @on_the_model
@@ -311,9 +283,9 @@ MUTANTS = {
         lambda: check(decoding([2100], sinks=torch.full((4,), 8.0))),
         WRONG_VALUE,
     ),
-    "blocks start where a task's keys do": (
+    "slabs start where a task's keys do": (
         "attention/forward/walk.h",
-        "keys_.begin - (keys_.begin - task_->keys.begin) % t_.block_keys",
+        "keys_.begin - (keys_.begin - task_->keys.begin) % t_.step_keys",
         "keys_.begin",
         lambda: check_bits_of_each_sequence_alone(
             [260] * 4, [900] * 4, heads=3, key_heads=3, width=8, min_diagonal=-601

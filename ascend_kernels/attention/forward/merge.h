@@ -1,5 +1,6 @@
-// Merges the splits of long caches: out = sum of exp(split's lse - lse) * split's out. A step takes
-// 8 rows and 64 columns of all of a sequence's splits, and adds them in a fixed tree.
+// Merges the splits of long caches: out is the mean of the splits' outs, weighted by their sums
+// under the common maximum. A step takes 8 rows and 64 columns of all of a sequence's splits, and
+// adds them in a fixed tree.
 #pragma once
 
 #include "attention/forward/results.h"
@@ -17,9 +18,9 @@ template <typename T>
 class MergeKernel {
  public:
   static constexpr uint32_t kWeights = kMaxPartials * kMergeRows;
-  static constexpr uint32_t kInBytes = kWeights * (1 + kMergeCols) * sizeof(float);
-  static constexpr uint32_t kLseBytes = kMergeRows * (1 + kBlockFloats) * sizeof(float);
-  static constexpr uint32_t kOutBytes = kLseBytes + kMergeFloats * sizeof(T);
+  static constexpr uint32_t kInBytes = kWeights * (2 + kMergeCols) * sizeof(float);
+  static constexpr uint32_t kStatisticsBytes = kStatistics * Statistics<kMergeRows>::kFloats * 4;
+  static constexpr uint32_t kOutBytes = kStatisticsBytes + kMergeFloats * sizeof(T);
   static constexpr uint32_t kScratchBytes = (4 * kMergeRows + kWeights * kBlockFloats) * 4;
 
   struct Step {
@@ -49,12 +50,15 @@ class MergeKernel {
     return true;
   }
 
-  // As [splits, 8] of lse, then [splits, 8, 64] of out.
+  // As [splits, 8] of sums, the same of maxima, then [splits, 8, 64] of out.
   __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
     const uint32_t splits = step.sequence.splits;
     const int64_t first = step.sequence.first_partial + step.row, pitch = Rows(step.sequence);
-    const LocalTensor<float> lses = At<float>(in), outs = lses[kWeights];
-    Load(lses, ArrayAt<float>(t_.partial_lse)[first], {splits, step.rows, pitch, kMergeRows});
+    const LocalTensor<float> softmax = At<float>(in), outs = softmax[2 * kWeights];
+    for (uint32_t i = 0; i < 2; ++i) {
+      Load(softmax[i * kWeights], ArrayAt<float>(t_.partial_softmax)[i * PartialRows(t_) + first],
+           {splits, step.rows, pitch, kMergeRows});
+    }
     for (uint32_t split = 0; split < splits; ++split) {
       Load(outs[split * kMergeFloats],
            ArrayAt<float>(t_.partial_out)[(first + split * pitch) * t_.value_pitch + step.col],
@@ -65,10 +69,11 @@ class MergeKernel {
   __aicore__ inline void Compute(const Step& step, const Buffer& in, const Buffer& out,
                                  const Buffer& scratch) const {
     const uint32_t splits = step.sequence.splits, count = splits * kMergeRows;
-    const LocalTensor<float> weights = At<float>(in), outs = weights[kWeights];
+    const LocalTensor<float> sums = At<float>(in), weights = sums[kWeights];
+    const LocalTensor<float> outs = weights[kWeights];
     const LocalTensor<float> max = At<float>(scratch), shift = max[kMergeRows];
     const LocalTensor<float> sum = shift[kMergeRows], inverse = sum[kMergeRows];
-    const LocalTensor<float> blocks = inverse[kMergeRows], lse = At<float>(out);
+    const LocalTensor<float> blocks = inverse[kMergeRows];
     const Lines<> by_split{weights, kMergeRows}, by_row{outs, kMergeCols};
     ReduceColumns<Binary::kMax>(max, weights, blocks, splits, kMergeRows);
     AscendC::Maxs(shift, max, kLowestFloat, kMergeRows);  // Keeps -inf - -inf out.
@@ -76,23 +81,25 @@ class MergeKernel {
     Apply<Binary::kSub>(by_split, by_split, {shift, 0}, splits, kMergeRows);
     AscendC::Exp(weights, weights, count);
     VectorBarrier();
+    AscendC::Mul(weights, weights, sums, count);
+    VectorBarrier();
     ReduceColumns<Binary::kAdd>(sum, weights, blocks, splits, kMergeRows);
-    FinishStatistics(lse, inverse, max, sum, kMergeRows);
-    SpreadOverBlocks(lse[kMergeRows], lse, kMergeRows);
+    if (step.col == 0) Statistics<kMergeRows>{At<float>(out)}.Compute(t_, max, sum, kMergeRows);
+    InvertSums(inverse, 1.0f, sum, shift, kMergeRows);
     Apply<Binary::kMul>(by_split, by_split, {inverse, 0}, splits, kMergeRows);
     SpreadOverBlocks(blocks, weights, count);
     Apply<Binary::kMul>(by_row, by_row, {blocks, kBlockFloats, 0}, count, kMergeCols);
     ReduceColumns<Binary::kAdd>(outs, outs, outs, splits, kMergeFloats);
-    Narrow(At<T>(out, kLseBytes), outs, kMergeFloats);
+    Narrow(At<T>(out, kStatisticsBytes), outs, kMergeFloats);
   }
 
   __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
     const uint32_t queries = step.sequence.queries;
     const Panel heads{step.row / queries, 0, kMergeRows, queries, {}};
     const HeadRuns runs(heads, step.row % queries, step.rows);
-    StoreOut(t_, step.sequence, runs, At<T>(out, kLseBytes), kMergeCols, step.col, step.cols);
-    const LocalTensor<float> lse = At<float>(out);
-    if (step.col == 0) StoreLse(t_, step.sequence, runs, lse, lse[kMergeRows]);
+    StoreOut(t_, step.sequence, runs, At<T>(out, kStatisticsBytes), kMergeCols, step.col,
+             step.cols);
+    if (step.col == 0) Statistics<kMergeRows>{At<float>(out)}.Write(t_, step.sequence, runs);
   }
 
  private:

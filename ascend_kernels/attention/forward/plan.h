@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/forward/vector.h"
+#include "attention/mask_blocks.h"
 
 namespace ascend_ops::attention::forward {
 
@@ -40,16 +41,29 @@ inline bool PairsPay(const Problem& p, int64_t cores) {
   return 2 * 8 * DivideUp(LikelyTasks(p, 2), cores) < 9 * DivideUp(LikelyTasks(p, 1), cores);
 }
 
-// Takes the largest tile that fits beside the rest.
+inline uint32_t ScratchBytes(const Tiling& t) {
+  uint32_t bytes = 2 * kSpreadFloats * sizeof(float);
+  for (uint32_t pitch = kRepeatFloats; pitch <= t.step_keys; pitch += kRepeatFloats) {
+    const TileShape tile{ChunkRows(t.tile_floats, pitch), pitch, pitch, TileLayout::kNd};
+    bytes = Greater(bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
+  }
+  return bytes;
+}
+
+// Every instruction has a start-up, so large tiles and passes count for more than a second buffer
+// for the outputs, or a second panel.
 inline bool FitVectorCore(Tiling& t, int64_t ub_bytes) {
-  for (t.tile_floats = 8192; t.tile_floats >= kBlockFloats * t.block_keys; t.tile_floats /= 2) {
-    t.scratch_bytes = 2 * kSpreadFloats * sizeof(float);
-    for (uint32_t pitch = kRepeatFloats; pitch <= t.block_keys; pitch += kRepeatFloats) {
-      const TileShape tile{ChunkRows(t.tile_floats, pitch), pitch, pitch, TileLayout::kNd};
-      t.scratch_bytes =
-          Greater(t.scratch_bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
+  const uint32_t most_panels = t.panels;
+  for (t.pass_floats = kMaxTileFloats; t.pass_floats >= t.step_keys; t.pass_floats /= 2) {
+    const uint32_t least_tile = Greater(t.pass_floats, kBlockFloats * t.step_keys);
+    for (t.tile_floats = kMaxTileFloats; t.tile_floats >= least_tile; t.tile_floats /= 2) {
+      t.scratch_bytes = ScratchBytes(t);
+      for (t.panels = most_panels; t.panels > 0; --t.panels) {
+        for (t.output_buffers = 2; t.output_buffers > 0; --t.output_buffers) {
+          if (VectorCoreBytes(t) <= ub_bytes) return true;
+        }
+      }
     }
-    if (VectorCoreBytes(t) <= ub_bytes) return true;
   }
   return false;
 }
@@ -57,16 +71,16 @@ inline bool FitVectorCore(Tiling& t, int64_t ub_bytes) {
 // Each part is whole lines, as torch_npu's allocations are.
 inline void LayOutWorkspace(Plan& plan, DeviceAddress workspace) {
   Tiling& t = plan.tiling;
-  DeviceAddress next = workspace;
+  DeviceAddress next = workspace + plan.workspace_bytes;
   const auto take = [&next](int64_t floats) {
     const DeviceAddress part = next;
     next += RoundUp(floats * sizeof(float), kLineBytes);
     return part;
   };
-  t.products = take(plan.cube_cores * kSlots * t.panel_rows * t.block_keys);
+  t.products = take(plan.cube_cores * kSlots * t.panel_rows * t.step_keys);
   t.outputs = take(plan.cube_cores * kSlots * t.panel_rows * t.value_pitch);
-  t.partial_out = take(t.partials * t.problem.heads * t.value_pitch);
-  t.partial_lse = take(t.partials * t.problem.heads);
+  t.partial_out = take(PartialRows(t) * t.value_pitch);
+  t.partial_softmax = take(2 * PartialRows(t));
   plan.workspace_bytes = next - workspace;
 }
 
@@ -74,22 +88,27 @@ inline void LayOutWorkspace(Plan& plan, DeviceAddress workspace) {
 inline bool MakePlan(const AttentionArgs& args, const AscendOpsDevice& device,
                      DeviceAddress workspace, Plan& plan) {
   Tiling& t = plan.tiling;
-  t.problem = MakeProblem(args.problem);
+  t.problem = MakeProblem(args.problem, /*with_gradient_steps=*/false);
+  plan.workspace_bytes = PlanMaskBlocks(t.problem, workspace);
   const Problem& p = t.problem;
   t.out = MakeOperand(args.out);
-  t.lse = AddressOf(args.lse);
+  t.statistics[kLse] = AddressOf(args.lse);
+  t.statistics[kMaxScore] = AddressOf(args.max_scores);
+  t.statistics[kWeightSum] = AddressOf(args.weight_sums);
+  t.statistic_count = args.max_scores ? uint32_t{kStatistics} : 1;
   t.partials = MostPartials(p);
   t.panel_rows = Lesser<int64_t>(kPanelRows, p.group * p.query_tokens);
-  t.block_keys = Greater(p.width, p.value_width) <= 128 ? 512 : 256;  // 128 KiB of L1.
+  t.step_keys = Greater(p.width, p.value_width) <= 128 ? 512 : 256;  // 128 KiB of L1.
   t.value_pitch = RoundUp(p.value_width, kFractalCols);
   const int64_t head_bytes = p.table_width * p.key_tokens * (p.width + p.value_width) * 2;
   t.band_heads = Lesser(p.key_heads, Greater<int64_t>(device.l2_bytes / 4 / head_bytes, 1));
 
-  t.panels = t.value_pitch <= 128 && PairsPay(p, device.cube_cores) ? 2 : 1;
+  t.panels = t.value_pitch <= 128 && !UsesSpans(p) && PairsPay(p, device.cube_cores) ? 2 : 1;
+  if (!FitVectorCore(t, UsableUbBytes(device))) return false;
   plan.cube_cores =
       p.query_bounds ? device.cube_cores : Lesser(device.cube_cores, LikelyTasks(p, t.panels));
   LayOutWorkspace(plan, workspace);
-  return FitVectorCore(t, UsableUbBytes(device));
+  return true;
 }
 
 }  // namespace ascend_ops::attention::forward

@@ -1,25 +1,20 @@
-// From a row's maximum and sum to its lse, and from rows in UB to their places in out and lse.
+// From a row's maximum and sum to its statistics, and from rows in UB to their places.
 #pragma once
 
-#include "attention/forward/walk.h"
+#include "attention/forward/tasks.h"
 #include "torch_ascend_ops/detail/rows.h"
 
 namespace ascend_ops::attention::forward {
 
-// lse = max + log(sum), and inverse = 1 / sum. A sum is 0, NaN or about 1 at least. The inverse of
-// 0 is merely finite.
-__aicore__ inline void FinishStatistics(const LocalTensor<float>& lse,
-                                        const LocalTensor<float>& inverse,
-                                        const LocalTensor<float>& max,
-                                        const LocalTensor<float>& sum, uint32_t rows) {
-  AscendC::Duplicate(inverse, 1.0f, rows);
-  AscendC::Maxs(lse, sum, 0.5f, rows);
+// inverse = numerator / sum. A sum is 0, NaN or about 1 at least. The inverse of 0 is merely
+// finite.
+__aicore__ inline void InvertSums(const LocalTensor<float>& inverse, float numerator,
+                                  const LocalTensor<float>& sum, const LocalTensor<float>& work,
+                                  uint32_t rows) {
+  AscendC::Duplicate(inverse, numerator, rows);
+  AscendC::Maxs(work, sum, 0.5f, rows);
   VectorBarrier();
-  AscendC::Div(inverse, inverse, lse, rows);
-  VectorBarrier();
-  AscendC::Ln(lse, sum, rows);
-  VectorBarrier();
-  AscendC::Add(lse, lse, max, rows);
+  AscendC::Div(inverse, inverse, work, rows);
   VectorBarrier();
 }
 
@@ -63,19 +58,57 @@ __aicore__ inline void StoreOut(const Tiling& t, const Sequence& sequence, HeadR
   }
 }
 
-// A store starts on a block of UB, so runs that do not are taken from `spread`, which has a block
-// for each row.
-__aicore__ inline void StoreLse(const Tiling& t, const Sequence& sequence, HeadRuns runs,
-                                const LocalTensor<float>& lse, const LocalTensor<float>& spread) {
-  for (; !runs.Done(); runs.Next()) {
-    const GlobalTensor<float> to =
-        ArrayAt<float>(t.lse)[StatisticIndex(t.problem, sequence, runs.Head(), runs.Query())];
-    if (runs.Row() % kBlockFloats == 0) {
-      Store(to, lse[runs.Row()], Run(runs.Rows()));
-    } else {
-      Store(to, spread[runs.Row() * kBlockFloats], {runs.Rows(), 1, 1, kBlockFloats});
+// The statistics of up to kRows rows in UB. Each has a column, and then a block for each row.
+template <uint32_t kRows>
+struct Statistics {
+  static constexpr uint32_t kFloats = kRows * (1 + kBlockFloats);  // Of each.
+
+  __aicore__ inline LocalTensor<float> Column(uint32_t which) const {
+    return data[which * kFloats];
+  }
+  __aicore__ inline LocalTensor<float> Blocks(uint32_t which) const { return Column(which)[kRows]; }
+
+  // From the online softmax's state.
+  __aicore__ inline void Compute(const Tiling& t, const LocalTensor<float>& max,
+                                 const LocalTensor<float>& sum, uint32_t rows) const {
+    AscendC::Ln(Column(kLse), sum, rows);
+    VectorBarrier();
+    AscendC::Add(Column(kLse), Column(kLse), max, rows);
+    VectorBarrier();
+    if (t.statistic_count > 1) {
+      // sum * exp(max - lse), with the bounds making it 1 where lse is -inf.
+      const LocalTensor<float> weights = Column(kWeightSum), work = Column(kMaxScore);
+      AscendC::Maxs(weights, max, kLowestFloat, rows);
+      AscendC::Maxs(work, Column(kLse), kLowestFloat, rows);
+      VectorBarrier();
+      AscendC::Sub(weights, weights, work, rows);
+      VectorBarrier();
+      AscendC::Exp(weights, weights, rows);
+      AscendC::Maxs(work, sum, 1.0f, rows);
+      VectorBarrier();
+      AscendC::Mul(weights, weights, work, rows);
+      VectorBarrier();
+      CopyElements(Column(kMaxScore), max, rows);
+    }
+    for (uint32_t i = 0; i < t.statistic_count; ++i) SpreadOverBlocks(Blocks(i), Column(i), rows);
+  }
+
+  // A store starts on a block of UB, so runs that do not are taken from the blocks.
+  __aicore__ inline void Write(const Tiling& t, const Sequence& sequence, HeadRuns runs) const {
+    for (; !runs.Done(); runs.Next()) {
+      const int64_t index = StatisticIndex(t.problem, sequence, runs.Head(), runs.Query());
+      for (uint32_t i = 0; i < t.statistic_count; ++i) {
+        const GlobalTensor<float> to = ArrayAt<float>(t.statistics[i])[index];
+        if (runs.Row() % kBlockFloats == 0) {
+          Store(to, Column(i)[runs.Row()], Run(runs.Rows()));
+        } else {
+          Store(to, Blocks(i)[runs.Row() * kBlockFloats], {runs.Rows(), 1, 1, kBlockFloats});
+        }
+      }
     }
   }
-}
+
+  LocalTensor<float> data;
+};
 
 }  // namespace ascend_ops::attention::forward

@@ -19,45 +19,61 @@ constexpr uint32_t kSlots = kLag + 1;
 constexpr int64_t kMaxPartials = 32;
 constexpr int64_t kLeastSplitKeys = 1024;
 
+// What the forward can return for each row, in this order.
+enum Statistic : uint32_t { kLse, kMaxScore, kWeightSum, kStatistics };
+
 struct Tiling {
   Problem problem;
   Operand out;
-  DeviceAddress lse;
+  DeviceAddress statistics[kStatistics];
+  uint32_t statistic_count;  // 1 or all.
 
   // A cube core has kSlots of each. A row of probabilities overwrites its own products.
-  DeviceAddress products;  // [panel_rows, block_keys] floats: q . k
+  DeviceAddress products;  // [panel_rows, step_keys] floats: q . k
   DeviceAddress outputs;   // [panel_rows, value_pitch] floats: probabilities times values
   // The results of splits, [splits, heads, queries] for one sequence after another.
-  DeviceAddress partial_out;  // Rows of value_pitch floats.
-  DeviceAddress partial_lse;
-  int64_t partials;  // How many there is room for, for each head.
+  DeviceAddress partial_out;      // Rows of value_pitch floats.
+  DeviceAddress partial_softmax;  // Every row's sum, and then every row's maximum.
+  int64_t partials;               // How many there is room for, for each head.
 
   int64_t band_heads;   // Key heads that are worked on at one time, so as to stay in L2.
   uint32_t panels;      // Of a task.
   uint32_t panel_rows;  // The most that a panel has.
-  uint32_t block_keys;
+  uint32_t step_keys;
   uint32_t value_pitch;
   uint32_t tile_floats;  // What a vector core takes at a time.
+  uint32_t pass_floats;  // The part of that which a program takes at a time.
+  uint32_t output_buffers;
   uint32_t scratch_bytes;
 };
+
+__host__ __aicore__ inline int64_t PartialRows(const Tiling& t) {
+  return t.partials * t.problem.heads;
+}
+
+// Whether a task has one panel, whose steps spans.h puts together.
+__host__ __aicore__ inline bool UsesSpans(const Problem& p) {
+  return p.blocks.queries || p.mask_blocks.queries ||
+         (p.block_table && (p.key_transposed || p.value_transposed));
+}
 
 // The rows of `pitch` floats that a vector core takes at a time. Their statistics start on a block.
 __host__ __aicore__ inline uint32_t ChunkRows(uint32_t tile_floats, uint32_t pitch) {
   return Lesser(tile_floats / pitch / kBlockFloats * kBlockFloats, kCoreRows);
 }
 
-__aicore__ inline GlobalTensor<float> ProductsAt(const Tiling& t, int64_t block, uint32_t slot) {
-  return ArrayAt<float>(t.products)[(block * kSlots + slot) * t.panel_rows * t.block_keys];
+__aicore__ inline GlobalTensor<float> ProductsAt(const Tiling& t, int64_t core, uint32_t slot) {
+  return ArrayAt<float>(t.products)[(core * kSlots + slot) * t.panel_rows * t.step_keys];
 }
 
-// Rows lie 2 * block_keys apart.
+// Rows lie 2 * step_keys apart.
 template <typename T>
-__aicore__ inline GlobalTensor<T> ProbabilitiesAt(const Tiling& t, int64_t block, uint32_t slot) {
-  return ArrayAt<T>(t.products)[(block * kSlots + slot) * t.panel_rows * t.block_keys * 2];
+__aicore__ inline GlobalTensor<T> ProbabilitiesAt(const Tiling& t, int64_t core, uint32_t slot) {
+  return ArrayAt<T>(t.products)[(core * kSlots + slot) * t.panel_rows * t.step_keys * 2];
 }
 
-__aicore__ inline GlobalTensor<float> OutputsAt(const Tiling& t, int64_t block, uint32_t slot) {
-  return ArrayAt<float>(t.outputs)[(block * kSlots + slot) * t.panel_rows * t.value_pitch];
+__aicore__ inline GlobalTensor<float> OutputsAt(const Tiling& t, int64_t core, uint32_t slot) {
+  return ArrayAt<float>(t.outputs)[(core * kSlots + slot) * t.panel_rows * t.value_pitch];
 }
 
 // No flag frees a slot. Probabilities are ready only once the vector cores have read all that lies

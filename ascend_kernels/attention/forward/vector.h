@@ -2,7 +2,9 @@
 // softmax of its products, and ends by taking its outputs into the running ones.
 #pragma once
 
+#include "attention/dropout.h"
 #include "attention/forward/results.h"
+#include "attention/forward/walk.h"
 #include "attention/scores.h"
 #include "common/slots.h"
 #include "torch_ascend_ops/softmax.h"
@@ -13,12 +15,14 @@ namespace ascend_ops::attention::forward {
 // steps, of as many tasks, have begun.
 constexpr uint32_t kStateColumns = 2 * kSlots * kMaxPanels + kSlots + 1;
 // A column, and a block for each of its rows.
-constexpr uint32_t kSpreadFloats = kCoreRows * (1 + kBlockFloats);
+constexpr uint32_t kSpreadFloats = Statistics<kCoreRows>::kFloats;
 
 inline int64_t VectorCoreBytes(const Tiling& t) {
-  const int64_t floats = 3 * t.tile_floats + t.panels * kCoreRows * t.value_pitch +
-                         kStateColumns * kCoreRows + kSpreadFloats + kRepeatFloats;
-  return floats * sizeof(float) + t.scratch_bytes + ScoresBytes(t.problem, t.tile_floats);
+  const int64_t floats = 2 * t.tile_floats + t.output_buffers * t.tile_floats / 2 +
+                         t.panels * kCoreRows * t.value_pitch + kStateColumns * kCoreRows +
+                         t.statistic_count * kSpreadFloats + kRepeatFloats;
+  return floats * sizeof(float) + t.scratch_bytes + DropoutBytes(t.problem, t.tile_floats) +
+         ScoresBytes(t.problem, t.tile_floats, t.pass_floats);
 }
 
 template <typename T>
@@ -27,16 +31,17 @@ class VectorCore {
   __aicore__ inline VectorCore(const Tiling& tiling, AscendC::TPipe& pipe)
       : t_(tiling),
         p_(tiling.problem),
-        block_(AscendC::GetBlockIdx() / 2),
+        core_(AscendC::GetBlockIdx() / 2),
         half_(AscendC::GetSubBlockIdx()),
         totals_(ReserveTiles(pipe)),
         state_(Floats(pipe, kStateColumns * kCoreRows)),
         scratch_(Floats(pipe, t_.scratch_bytes / sizeof(float))),
-        scores_(p_, pipe, t_.tile_floats) {
-    pipe.InitBuffer(lses_, 1, kSpreadFloats * sizeof(float));
+        scores_(p_, pipe, t_.tile_floats, t_.pass_floats),
+        dropout_(p_, pipe, t_.tile_floats) {
+    pipe.InitBuffer(statistics_, 1, t_.statistic_count * kSpreadFloats * sizeof(float));
   }
 
-  __aicore__ inline void Run() { RunSteps(*this, t_, block_); }
+  __aicore__ inline void Run() { RunSteps(*this, t_, core_); }
 
   __aicore__ inline void Begin(const Step& step, uint32_t slot) {
     const Rows mine = Mine(step);
@@ -84,7 +89,7 @@ class VectorCore {
   // of bank groups off them. Either saves a cycle on every repeat that touches two of the three.
   __aicore__ inline LocalTensor<float> ReserveTiles(AscendC::TPipe& pipe) {
     pipe.InitBuffer(inputs_, 2, t_.tile_floats * sizeof(float));
-    pipe.InitBuffer(outputs_, 2, t_.tile_floats * sizeof(T));
+    pipe.InitBuffer(outputs_, t_.output_buffers, t_.tile_floats * sizeof(T));
     return Floats(pipe, kRepeatFloats + t_.panels * kCoreRows * t_.value_pitch)[kRepeatFloats];
   }
 
@@ -129,8 +134,8 @@ class VectorCore {
   __aicore__ inline void Softmax(const Step& step, uint32_t slot, const Rows& mine) {
     const uint32_t pitch = RoundUp(step.keys, kRepeatFloats);
     const uint32_t most = ChunkRows(t_.tile_floats, pitch);
-    const Rectangle all{mine.count, RoundUp(step.keys, kBlockFloats), t_.block_keys, pitch};
-    const GlobalTensor<float> from = ProductsAt(t_, block_, slot)[mine.first * t_.block_keys];
+    const Rectangle all{mine.count, RoundUp(step.keys, kBlockFloats), t_.step_keys, pitch};
+    const GlobalTensor<float> from = ProductsAt(t_, core_, slot)[mine.first * t_.step_keys];
     Fetch(from, all, 0, most);
     for (uint32_t row = 0; row < mine.count; row += most) {
       const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
@@ -138,18 +143,31 @@ class VectorCore {
       scores_.Scale(x, rows * pitch);
       for (HeadRuns runs(step.Rows(), first, rows); !runs.Done(); runs.Next()) {
         scores_.Bias(x[runs.Row() * pitch], step.task->sequence,
-                     {runs.Head(), runs.Query(), step.key, runs.Rows(), step.keys, pitch});
+                     step.Tile(runs.Head(), runs.Query(), runs.Rows()));
       }
       Fetch(from, all, row + most, most);  // Sooner, and this chunk's mask would wait for it.
       SoftmaxFlashV2(x, x, State(step, slot, row), scratch_,
                      MakeSoftmaxTiling({rows, pitch, step.keys, TileLayout::kNd}, sizeof(float)));
       LocalTensor<T> y = outputs_.template AllocTensor<T>();
       Narrow(y, x, rows * pitch);
+      if (p_.dropout_seeds) Drop(y, x, step, {step.Rows(), first, rows});
       inputs_.FreeTensor(x);
       y = Release(outputs_, y);
-      Store(ProbabilitiesAt<T>(t_, block_, slot)[first * 2 * t_.block_keys], y,
-            {rows, RoundUp(step.keys, kFractalCols), 2 * t_.block_keys, pitch});
+      Store(ProbabilitiesAt<T>(t_, core_, slot)[first * 2 * t_.step_keys], y,
+            {rows, RoundUp(step.keys, kFractalCols), 2 * t_.step_keys, pitch});
       outputs_.FreeTensor(y);
+    }
+  }
+
+  // Zeroes the dropped weights, after the sums have counted them. The scale waits for the totals.
+  __aicore__ inline void Drop(const LocalTensor<T>& weights, const LocalTensor<float>& work,
+                              const Step& step, HeadRuns runs) {
+    for (; !runs.Done(); runs.Next()) {
+      const ScoreTile tile = step.Tile(runs.Head(), runs.Query(), runs.Rows());
+      const LocalTensor<half> y = weights[runs.Row() * tile.pitch].template ReinterpretCast<half>();
+      AscendC::Select(y, dropout_.Kept(step.task->sequence, tile, work), y, static_cast<half>(0.0f),
+                      AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE, tile.Floats());
+      VectorBarrier();
     }
   }
 
@@ -158,7 +176,7 @@ class VectorCore {
                                     uint32_t slot, const Rows& mine) {
     const uint32_t pitch = t_.value_pitch, most = ChunkRows(t_.tile_floats, pitch);
     const Rectangle all{mine.count, pitch, pitch, pitch};
-    const GlobalTensor<float> from = OutputsAt(t_, block_, slot)[mine.first * pitch];
+    const GlobalTensor<float> from = OutputsAt(t_, core_, slot)[mine.first * pitch];
     Fetch(from, all, 0, most);
     if (!step.first) {
       SpreadOverBlocks(scratch_, State(step, slot, 0).exp_max, mine.count);
@@ -178,7 +196,8 @@ class VectorCore {
     }
   }
 
-  // Stores lse. Leaves a block for each row in `inverse`, and in `seen`: 0 if its sum is, else 1.
+  // Stores the statistics. Leaves a block for each row in `inverse`, and in `seen`: 0 if its sum
+  // is, else 1.
   __aicore__ inline void FinishState(const Step& step, const Rows& mine, const SoftmaxState& state,
                                      const LocalTensor<float>& inverse,
                                      const LocalTensor<int32_t>& seen) {
@@ -187,21 +206,24 @@ class VectorCore {
       AscendC::Duplicate(state.sum, __builtin_nanf(""), mine.count);
       VectorBarrier();
     }
-    LocalTensor<float> lse = lses_.template AllocTensor<float>();
     AscendC::Abs(seen[kColumn].ReinterpretCast<float>(), state.sum, mine.count);
-    FinishStatistics(lse[kColumn], inverse[kColumn], state.max, state.sum, mine.count);
+    InvertSums(inverse[kColumn], p_.dropout_scale, state.sum, inverse, mine.count);
     AscendC::Mins(seen[kColumn], seen[kColumn], 1, mine.count);
     SpreadOverBlocks(inverse, inverse[kColumn], mine.count);
     SpreadOverBlocks(seen, seen[kColumn], mine.count);
-    SpreadOverBlocks(lse, lse[kColumn], mine.count);
-    lse = Release(lses_, lse);
+    Statistics<kCoreRows> statistics{statistics_.template AllocTensor<float>()};
+    LocalTensor<float>& data = statistics.data;
     if (step.task->sequence.splits > 1) {
-      Store(ArrayAt<float>(t_.partial_lse)[PartialRow(step) + mine.first], lse[kColumn],
-            ascend_ops::Run(mine.count));
+      CopyElements(data, state.sum, 2 * kCoreRows);  // The maxima follow.
+      data = Release(statistics_, data);
+      Store(ArrayAt<float>(t_.partial_softmax)[PartialRow(step) + mine.first], data,
+            {2, mine.count, PartialRows(t_), kCoreRows});
     } else {
-      StoreLse(t_, step.task->sequence, {step.Rows(), mine.first, mine.count}, lse[kColumn], lse);
+      statistics.Compute(t_, state.max, state.sum, mine.count);
+      data = Release(statistics_, data);
+      statistics.Write(t_, step.task->sequence, {step.Rows(), mine.first, mine.count});
     }
-    lses_.FreeTensor(lse);
+    statistics_.FreeTensor(data);
   }
 
   __aicore__ inline void WriteTotal(const LocalTensor<float>& total, const Step& step,
@@ -258,12 +280,13 @@ class VectorCore {
 
   const Tiling& t_;
   const Problem& p_;
-  int64_t block_, half_;
+  int64_t core_, half_;
   AscendC::TQue<TPosition::VECIN, 2> inputs_;
-  AscendC::TQue<TPosition::VECOUT, 1> outputs_, lses_;
+  AscendC::TQue<TPosition::VECOUT, 1> outputs_, statistics_;
   LocalTensor<float> totals_;  // [panels, kCoreRows, value_pitch]
   LocalTensor<float> state_, scratch_;
   Scores<T> scores_;
+  Dropout dropout_;
   int64_t checked_sequence_ = -1, checked_split_ = 0;
   bool pages_exist_ = true;
 };

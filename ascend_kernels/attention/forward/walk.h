@@ -1,15 +1,12 @@
-// The order of the forward's work. A cube core and its vector cores each derive it for themselves.
+// Cuts the forward's tasks into steps.
 //
-//   panel  up to 128 rows: consecutive queries, of one or more heads that share their keys
-//   block  up to block_keys consecutive keys
-//   task   one or two panels against a sequence's keys, or against one split of them
-//   step   one panel against its part of one block
+//   slab  up to step_keys keys, which lie side by side in L1
+//   step  one panel against its part of one slab
 //
-// Panels, blocks and splits depend on the sequence alone, and so do its bits.
+// A slab's keys are consecutive, unless spans.h chooses them. They depend on the sequence alone.
 #pragma once
 
-#include "attention/forward/tiling.h"
-#include "attention/sequence.h"
+#include "attention/forward/spans.h"
 
 namespace ascend_ops::attention::forward {
 
@@ -18,203 +15,117 @@ __aicore__ inline Range Hull(const Range& a, const Range& b) {
   return {Lesser(a.begin, b.begin), Greater(a.end, b.end)};
 }
 
-struct SplitSequence : Sequence {
-  Range visible;  // To any of its queries. Blocks and splits count from here.
-  int64_t splits, split_keys;
-  int64_t first_partial;  // A row of partial_out, if it has several splits.
-};
-
-// Yields the sequences that have queries, and gives room for partial results to those it splits.
-class SplitWalk {
- public:
-  __aicore__ inline explicit SplitWalk(const Tiling& tiling) : t_(tiling), walk_(tiling.problem) {}
-
-  __aicore__ inline bool Next(SplitSequence& s) {
-    do {
-      if (!walk_.Next(s)) return false;
-    } while (s.queries == 0);
-    s.visible = VisibleKeys(t_.problem, s, {0, s.queries});
-    const int64_t keys = Length(s.visible);
-    s.splits = 1;
-    s.split_keys = keys;
-    s.first_partial = partials_ * t_.problem.heads;
-    if (2 * s.queries > kMaxPartials || keys <= kLeastSplitKeys) return true;
-    const int64_t each = RoundUp(DivideUp(keys, kMaxPartials / s.queries), t_.block_keys);
-    const int64_t split_keys = Greater(each, kLeastSplitKeys), splits = DivideUp(keys, split_keys);
-    // There is always room, unless bad bounds make packed keys overlap.
-    if (partials_ + splits * s.queries > t_.partials) return true;
-    partials_ += splits * s.queries;
-    s.splits = splits;
-    s.split_keys = split_keys;
-    return true;
-  }
-
- private:
-  const Tiling& t_;
-  SequenceWalk walk_;
-  int64_t partials_ = 0;
-};
-
-// Row h * queries + i is query `query + i` of head `head + h`.
-struct Panel {
-  int64_t head, query;
-  uint32_t heads, queries;
-  Range keys;  // Within its task. They start a multiple of 16 into a block.
-
-  __aicore__ inline uint32_t Rows() const { return heads * queries; }
-};
-
-// How the queries of one key head are cut into panels.
-struct PanelGrid {
-  __host__ __aicore__ inline PanelGrid(int64_t group, int64_t queries)
-      : heads(Lesser(group, Greater<int64_t>(kPanelRows / queries, 1))),
-        across(DivideUp(group, heads)),
-        down(DivideUp(queries, kPanelRows)) {}
-
-  int64_t heads;  // Of a panel.
-  int64_t across, down;
-};
-
-struct Task {
-  SplitSequence sequence;
-  uint32_t slot;  // Differs among any kSlots tasks in a row.
-  int64_t key_head, split;
-  Range keys;  // Those of its split that any query of the sequence sees.
-  uint32_t panel_count;
-  Panel panels[kMaxPanels];
-};
-
-// Deals the tasks of all sequences to the cube cores, back and forth. Later queries come first, as
-// under a causal mask they see more.
-class TaskWalk {
- public:
-  __aicore__ inline TaskWalk(const Tiling& tiling, int64_t block)
-      : t_(tiling), walk_(tiling), block_(block) {}
-
-  __aicore__ inline bool Next(Task& task) {
-    const Problem& p = t_.problem;
-    const int64_t blocks = AscendC::GetBlockNum();
-    const int64_t number = round_ * blocks + (round_ % 2 ? blocks - 1 - block_ : block_);
-    while (number >= end_) {
-      if (!walk_.Next(sequence_)) return false;
-      const PanelGrid grid(p.group, sequence_.queries);
-      each_head_ = DivideUp(grid.across * grid.down, t_.panels) * sequence_.splits;
-      begin_ = end_;
-      end_ += each_head_ * p.key_heads;
-    }
-    const int64_t band = (number - begin_) / (each_head_ * t_.band_heads) * t_.band_heads;
-    const int64_t heads = Lesser(t_.band_heads, p.key_heads - band);
-    const int64_t in_band = number - begin_ - band * each_head_, in_head = in_band / heads;
-    task.sequence = sequence_;
-    task.slot = round_++ % kSlots;
-    task.key_head = band + in_band % heads;
-    task.split = in_head % sequence_.splits;
-    const int64_t first_key = sequence_.visible.begin + task.split * sequence_.split_keys;
-    task.keys = Overlap(sequence_.visible, {first_key, first_key + sequence_.split_keys});
-    FindPanels(task, in_head / sequence_.splits * t_.panels);
-    return true;
-  }
-
- private:
-  __aicore__ inline void FindPanels(Task& task, int64_t first) const {
-    const Problem& p = t_.problem;
-    const PanelGrid grid(p.group, sequence_.queries);
-    task.panel_count = Lesser<int64_t>(t_.panels, grid.across * grid.down - first);
-    for (uint32_t i = 0; i < task.panel_count; ++i) {
-      Panel& panel = task.panels[i];
-      const int64_t head = (first + i) % grid.across * grid.heads;
-      panel.head = task.key_head * p.group + head;
-      panel.heads = Lesser(grid.heads, p.group - head);
-      panel.query = (grid.down - 1 - (first + i) / grid.across) * kPanelRows;
-      panel.queries = Lesser<int64_t>(kPanelRows, sequence_.queries - panel.query);
-      const Range queries{panel.query, panel.query + panel.queries};
-      panel.keys = Overlap(VisibleKeys(p, sequence_, queries), task.keys);
-      if (IsEmpty(panel.keys)) continue;
-      panel.keys.begin -= (panel.keys.begin - task.keys.begin) % kFractalRows;
-    }
-  }
-
-  const Tiling& t_;
-  SplitWalk walk_;
-  SplitSequence sequence_{};
-  int64_t block_, round_ = 0;
-  int64_t begin_ = 0, end_ = 0, each_head_ = 0;  // The sequence's tasks.
-};
-
 // A panel that sees nothing has one step, without keys.
 struct Step {
   const Task* task;
   uint32_t panel;
-  int64_t key;
+  int64_t key;  // With spans, this and the slab count columns from 0.
   uint32_t keys;
   bool first, last;  // Of its panel.
-  Range block;       // The keys of this block that either panel needs.
-  bool opens_task, opens_block, closes_block;
+  Range slab;        // The keys of this slab that either panel needs.
+  bool opens_task, opens_slab, closes_slab;
+  Spans spans;
 
   __aicore__ inline const Panel& Rows() const { return task->panels[panel]; }
+
+  // The consecutive keys that a part of the slab starts with.
+  __aicore__ inline Range KeysAt(const Range& part) const {
+    for (uint32_t i = 0; i < spans.count; ++i) {
+      const KeySpan& span = spans.list[i];
+      const int64_t end = span.column + span.keys, offset = span.key - span.column;
+      if (part.begin < end) return {part.begin + offset, Lesser(part.end, end) + offset};
+    }
+    return part;
+  }
+
+  __aicore__ inline ScoreTile Tile(int64_t head, int64_t query, uint32_t rows) const {
+    const uint32_t pitch = RoundUp(keys, kRepeatFloats);
+    if (spans.count == 0) return {head, query, key, rows, keys, pitch};
+    return {head, query, spans.list[0].key, rows, keys, pitch, spans.list, spans.count};
+  }
 };
 
-// A task's panels take turns, block by block.
+// A task's panels take turns, slab by slab.
 class StepWalk {
  public:
-  __aicore__ inline StepWalk(const Tiling& tiling, int64_t block)
-      : t_(tiling), walk_(tiling, block), task_(tasks_) {}
+  __aicore__ inline StepWalk(const Tiling& tiling, int64_t core)
+      : t_(tiling), walk_(tiling, core), spans_(tiling), task_(tasks_) {}
 
   __aicore__ inline bool Next(Step& step) {
+    const bool with_spans = UsesSpans(t_.problem);
     for (;;) {
-      if (panel_ == task_->panel_count && !NextBlock()) return false;
+      const bool slab_done = with_spans || panel_ == task_->panel_count;
+      const bool task_done = with_spans ? spans_.Done() : slab_done && slab_.end >= keys_.end;
+      if (task_done) {
+        task_ = task_ + 1 == tasks_ + kSlots ? tasks_ : task_ + 1;
+        if (!walk_.Next(*task_)) return false;
+      }
+      if (with_spans) return NextSpans(step, task_done);
+      if (slab_done) NextSlab(task_done);
       const uint32_t panel = panel_++;
-      const Range all = task_->panels[panel].keys, keys = Overlap(all, block_);
-      if (IsEmpty(all) ? block_.begin > keys_.begin : IsEmpty(keys)) continue;
+      const Range all = task_->panels[panel].keys, keys = Overlap(all, slab_);
+      if (IsEmpty(all) ? slab_.begin > keys_.begin : IsEmpty(keys)) continue;
       step.task = task_;
       step.panel = panel;
       step.key = keys.begin;
       step.keys = IsEmpty(keys) ? 0 : Length(keys);
       step.first = IsEmpty(all) || keys.begin == all.begin;
       step.last = IsEmpty(all) || keys.end == all.end;
-      step.block = Overlap(keys_, block_);
-      step.opens_task = block_.begin <= keys_.begin;
-      step.opens_block = !Needs(0, panel);
-      step.closes_block = !Needs(panel + 1, task_->panel_count);
+      step.slab = Overlap(keys_, slab_);
+      step.opens_task = slab_.begin <= keys_.begin;
+      step.opens_slab = !Needs(0, panel);
+      step.closes_slab = !Needs(panel + 1, task_->panel_count);
+      step.spans.count = 0;
       return true;
     }
   }
 
  private:
-  __aicore__ inline bool NextBlock() {
-    int64_t begin = block_.end;
-    if (begin >= keys_.end) {
-      task_ = task_ + 1 == tasks_ + kSlots ? tasks_ : task_ + 1;
-      if (!walk_.Next(*task_)) return false;
-      keys_ = Hull(task_->panels[0].keys, task_->panels[task_->panel_count - 1].keys);
-      if (IsEmpty(keys_)) keys_ = {task_->keys.begin, task_->keys.begin};
-      begin = keys_.begin - (keys_.begin - task_->keys.begin) % t_.block_keys;
-    }
-    block_ = {begin, begin + t_.block_keys};
-    panel_ = 0;
+  __aicore__ inline bool NextSpans(Step& step, bool opens_task) {
+    if (opens_task) spans_.Start(*task_);
+    step.task = task_;
+    step.panel = 0;
+    step.key = 0;
+    step.keys = spans_.Take(step.spans);
+    step.first = step.opens_task = opens_task;
+    step.last = spans_.Done();
+    step.slab = {0, step.keys};
+    step.opens_slab = step.closes_slab = true;
     return true;
   }
 
-  // Whether one of these panels has keys in the block.
+  __aicore__ inline void NextSlab(bool opens_task) {
+    int64_t begin = slab_.end;
+    if (opens_task) {
+      keys_ = Hull(task_->panels[0].keys, task_->panels[task_->panel_count - 1].keys);
+      if (IsEmpty(keys_)) keys_ = {task_->keys.begin, task_->keys.begin};
+      begin = keys_.begin - (keys_.begin - task_->keys.begin) % t_.step_keys;
+    }
+    slab_ = {begin, begin + t_.step_keys};
+    panel_ = 0;
+  }
+
+  // Whether one of these panels has keys in the slab.
   __aicore__ inline bool Needs(uint32_t begin, uint32_t end) const {
-    return begin < end && !IsEmpty(Overlap(task_->panels[begin].keys, block_));
+    return begin < end && !IsEmpty(Overlap(task_->panels[begin].keys, slab_));
   }
 
   static_assert(kMaxPanels == 2);
 
   const Tiling& t_;
   TaskWalk walk_;
+  SpanWalk spans_;
   Task tasks_[kSlots]{};  // A step's task lasts until the step has ended.
   Task* task_;
-  Range keys_{}, block_{};  // keys_ are those of all the task's panels.
+  Range keys_{}, slab_{};  // keys_ are those of all the task's panels.
   uint32_t panel_ = 0;
 };
 
-// Calls core.Begin(step, slot) for each step of a block of cores, and core.End kLag steps later,
+// Calls core.Begin(step, slot) for each step of a cube core, and core.End kLag steps later,
 // also across tasks.
 template <typename Core>
-__aicore__ inline void RunSteps(Core& core, const Tiling& tiling, int64_t block) {
-  StepWalk walk(tiling, block);
+__aicore__ inline void RunSteps(Core& core, const Tiling& tiling, int64_t cube_core) {
+  StepWalk walk(tiling, cube_core);
   Step steps[kSlots];
   bool more = true;
   for (int64_t begun = 0, ended = 0; more || ended < begun;) {
