@@ -78,8 +78,27 @@ struct Shape {
   uint32_t m, n, k;
 };
 
-// Results are stored by rows, `pitch` elements apart, as float or rounded to T. A row is written up
-// to a multiple of 16 columns, and what lies past n is undefined.
+// Rows of a result that lie `pitch` elements apart in global memory.
+template <typename Out>
+struct RowRun {
+  GlobalTensor<Out> first;
+  uint32_t rows, pitch;
+};
+
+// A result whose rows are all one run.
+template <typename Out>
+struct EvenRows {
+  GlobalTensor<Out> first;
+  uint32_t pitch;
+
+  // The run that starts at `row`, of at most `most` rows.
+  __aicore__ inline RowRun<Out> Locate(uint32_t row, uint32_t most) const {
+    return {first[static_cast<uint64_t>(row) * pitch], most, pitch};
+  }
+};
+
+// Results are stored by rows, as float or rounded to T. A row is written up to a multiple of 16
+// columns, and what lies past n is undefined.
 template <typename T>
 class Matmul {
  public:
@@ -96,73 +115,30 @@ class Matmul {
   template <Form kForm, typename Out>
   __aicore__ inline void StoreProduct(const GlobalTensor<Out>& to, uint32_t pitch,
                                       const L1Matrix<T>& a, const L1Matrix<T>& b, Shape shape) {
+    StoreProduct(kForm, EvenRows<Out>{to, pitch}, a, b, shape);
+  }
+
+  // `to` has Locate, like EvenRows. Each run of rows is stored by an instruction of its own.
+  template <typename Rows>
+  __aicore__ inline void StoreProduct(Form form, const Rows& to, const L1Matrix<T>& a,
+                                      const L1Matrix<T>& b, Shape shape) {
     for (uint32_t row = 0; row < shape.m; row += kTileSide) {
-      const uint32_t m = Lesser(shape.m - row, kTileSide);
       for (uint32_t col = 0; col < shape.n; col += kTileSide) {
-        BeginTile(m, Lesser(shape.n - col, kTileSide));
-        Accumulate<kForm>(kForm == Form::kAtB ? a.From(0, row) : a.From(row),
-                          kForm == Form::kABt ? b.From(col) : b.From(0, col), shape.k);
-        StoreTile(to[static_cast<uint64_t>(row) * pitch + col], pitch);
+        const Shape tile{Lesser(shape.m - row, kTileSide), Lesser(shape.n - col, kTileSide),
+                         shape.k};
+        const LocalTensor<float> product = c_[products_.BeginFill() * kTileElements];
+        MultiplyTile(form, product, form == Form::kAtB ? a.From(0, row) : a.From(row),
+                     form == Form::kABt ? b.From(col) : b.From(0, col), tile);
+        products_.EndFill();
+        products_.BeginUse();
+        for (uint32_t done = 0; done < tile.m;) {
+          const auto run = to.Locate(row + done, tile.m - done);
+          StoreRun(run, col, product[done * kFractalCols], tile);
+          done += run.rows;
+        }
+        products_.EndUse();
       }
     }
-  }
-
-  // Adds atomically. Only a PipeBarrier<PIPE_FIX> fixes the order of one core's additions.
-  template <Form kForm>
-  __aicore__ inline void AddProduct(const GlobalTensor<float>& to, uint32_t pitch,
-                                    const L1Matrix<T>& a, const L1Matrix<T>& b, Shape shape) {
-    AscendC::SetAtomicAdd<float>();
-    StoreProduct<kForm>(to, pitch, a, b, shape);
-    AscendC::SetAtomicNone();
-  }
-
-  // One tile in steps, for operands that arrive in parts: BeginTile, Accumulate once or more, then
-  // StoreTile. With m and n rounded up to 16, the tile has at most kTileElements.
-  __aicore__ inline void BeginTile(uint32_t m, uint32_t n) {
-    tile_ = c_[products_.BeginFill() * kTileElements];
-    m_ = m;
-    n_ = n;
-    tile_is_empty_ = true;
-  }
-
-  template <Form kForm>
-  __aicore__ inline void Accumulate(const L1Matrix<T>& a, const L1Matrix<T>& b, uint32_t k) {
-    const uint32_t m_fractals = DivideUp(m_, kFractalRows), n_fractals = DivideUp(n_, kFractalRows);
-    const uint32_t step = kTileFractals / Greater(m_fractals, n_fractals) * kFractalRows;
-    for (uint32_t at = 0; at < k; at += step) {
-      const uint32_t depth = Lesser(k - at, step), k_fractals = DivideUp(depth, kFractalRows);
-      const uint32_t slot = operands_.BeginFill() * kTileElements;
-      // L0A holds the fractals of [m, k] by rows. L0B holds those of [k, n] by rows, each of them
-      // transposed.
-      if constexpr (kForm == Form::kAtB) {
-        Feed<true>(a_[slot], a.From(at), m_fractals, k_fractals, true);
-      } else {
-        Feed<false>(a_[slot], a.From(0, at), m_fractals, k_fractals, false);
-      }
-      if constexpr (kForm == Form::kABt) {
-        Feed<true>(b_[slot], b.From(0, at), k_fractals, n_fractals, false);
-      } else {
-        Feed<false>(b_[slot], b.From(at), k_fractals, n_fractals, true);
-      }
-      operands_.EndFill();
-      Multiply(depth);
-    }
-  }
-
-  template <typename Out>
-  __aicore__ inline void StoreTile(const GlobalTensor<Out>& to, uint32_t pitch) {
-    products_.EndFill();
-    AscendC::FixpipeParamsV220 store;
-    store.nSize = RoundUp(n_, kFractalCols);
-    store.mSize = m_;
-    store.srcStride = RoundUp(m_, kFractalRows);
-    store.dstStride = pitch;
-    if constexpr (!std::is_same_v<Out, float>) {
-      store.quantPre = std::is_same_v<Out, half> ? QuantMode_t::F322F16 : QuantMode_t::F322BF16;
-    }
-    products_.BeginUse();
-    AscendC::Fixpipe(to, tile_, store);
-    products_.EndUse();
   }
 
   __aicore__ inline void Close(AscendC::TPipe& pipe) {
@@ -176,43 +152,70 @@ class Matmul {
   // With fewer fractals of output, the hardware does not order chained multiplications itself.
   static constexpr uint32_t kMinChainedFractals = 10;
 
-  // Copies `lines` lines of `length` fractals, which run down the source's strips or across them.
-  template <bool kDown>
-  __aicore__ inline void Feed(const LocalTensor<T>& to, const L1Matrix<T>& from, uint32_t lines,
-                              uint32_t length, bool transpose) const {
-    const bool adjacent = kDown && length * kFractalRows == from.height;
-    AscendC::LoadData2DParams load;
-    load.repeatTimes = adjacent ? lines * length : length;
-    load.srcStride = kDown ? 1 : from.height / kFractalRows;
-    load.ifTranspose = transpose;
-    for (uint32_t line = 0; line < (adjacent ? 1 : lines); ++line) {
-      const uint32_t at = line * kFractalRows;
-      AscendC::LoadData(to[line * length * kFractalElements],
-                        (kDown ? from.From(0, at) : from.From(at)).data, load);
+  __aicore__ inline void MultiplyTile(Form form, const LocalTensor<float>& product,
+                                      const L1Matrix<T>& a, const L1Matrix<T>& b, Shape tile) {
+    const uint32_t m_fractals = DivideUp(tile.m, kFractalRows);
+    const uint32_t n_fractals = DivideUp(tile.n, kFractalRows);
+    const uint32_t step = kTileFractals / Greater(m_fractals, n_fractals) * kFractalRows;
+    const bool a_turned = form == Form::kAtB, b_turned = form == Form::kABt;
+    for (uint32_t at = 0; at < tile.k; at += step) {
+      const uint32_t depth = Lesser(tile.k - at, step), k_fractals = DivideUp(depth, kFractalRows);
+      const uint32_t slot = operands_.BeginFill() * kTileElements;
+      // L0A holds the fractals of [m, k] by rows. L0B holds those of [k, n] by rows, each of them
+      // transposed.
+      Feed(a_[slot], a_turned ? a.From(at) : a.From(0, at), m_fractals, k_fractals, a_turned,
+           a_turned);
+      Feed(b_[slot], b_turned ? b.From(0, at) : b.From(at), k_fractals, n_fractals, b_turned,
+           !b_turned);
+      operands_.EndFill();
+      operands_.BeginUse();
+      AscendC::MmadParams mmad;
+      mmad.m = Greater<uint32_t>(tile.m, 2);  // With 1, the cube would read A as a flat vector.
+      mmad.n = tile.n;
+      mmad.k = depth;
+      mmad.cmatrixInitVal = at == 0;
+      AscendC::Mmad(product, a_[slot], b_[slot], mmad);
+      if ((tile.m / kFractalRows) * (tile.n / kFractalRows) < kMinChainedFractals) {
+        AscendC::PipeBarrier<PIPE_M>();
+      }
+      operands_.EndUse();
     }
   }
 
-  __aicore__ inline void Multiply(uint32_t depth) {
-    const uint32_t slot = operands_.BeginUse() * kTileElements;
-    AscendC::MmadParams mmad;
-    mmad.m = Greater<uint32_t>(m_, 2);  // With 1, the cube would read A as a flat vector.
-    mmad.n = n_;
-    mmad.k = depth;
-    mmad.cmatrixInitVal = tile_is_empty_;
-    AscendC::Mmad(tile_, a_[slot], b_[slot], mmad);
-    if ((m_ / kFractalRows) * (n_ / kFractalRows) < kMinChainedFractals) {
-      AscendC::PipeBarrier<PIPE_M>();
+  // Copies `lines` lines of `length` fractals, which run `down` the source's strips or across them.
+  __aicore__ inline void Feed(const LocalTensor<T>& to, const L1Matrix<T>& from, uint32_t lines,
+                              uint32_t length, bool down, bool transpose) const {
+    const bool adjacent = down && length * kFractalRows == from.height;
+    const uint32_t line_elements = kFractalRows * (down ? from.height : kFractalCols);
+    AscendC::LoadData2DParams load;
+    load.repeatTimes = adjacent ? lines * length : length;
+    load.srcStride = down ? 1 : from.height / kFractalRows;
+    load.ifTranspose = transpose;
+    for (uint32_t line = 0; line < (adjacent ? 1 : lines); ++line) {
+      AscendC::LoadData(to[line * length * kFractalElements], from.data[line * line_elements],
+                        load);
     }
-    operands_.EndUse();
-    tile_is_empty_ = false;
+  }
+
+  // Fixpipe's source may start at any multiple of 64 bytes, which is any row of a strip.
+  template <typename Out>
+  __aicore__ inline void StoreRun(const RowRun<Out>& to, uint32_t col,
+                                  const LocalTensor<float>& first_row, Shape tile) const {
+    AscendC::FixpipeParamsV220 store;
+    store.nSize = RoundUp(tile.n, kFractalCols);
+    store.mSize = to.rows;
+    store.srcStride = RoundUp(tile.m, kFractalRows);
+    store.dstStride = to.pitch;
+    if constexpr (!std::is_same_v<Out, float>) {
+      store.quantPre = std::is_same_v<Out, half> ? QuantMode_t::F322F16 : QuantMode_t::F322BF16;
+    }
+    AscendC::Fixpipe(to.first[col], first_row, store);
   }
 
   Slots<HardEvent::MTE1_M, HardEvent::M_MTE1> operands_;
   Slots<HardEvent::M_FIX, HardEvent::FIX_M> products_;
   LocalTensor<T> a_, b_;
-  LocalTensor<float> c_, tile_;
-  uint32_t m_ = 0, n_ = 0;
-  bool tile_is_empty_ = true;
+  LocalTensor<float> c_;
 };
 
 }  // namespace ascend_ops::attention

@@ -26,13 +26,23 @@ _FLOAT = "add sub mul div minimum maximum abs exp log sqrt tanh floor lt le eq g
 _INT = "int_add int_sub int_mul int_minimum int_maximum int_bitwise_and int_le int_eq"
 OPCODES = (
     f"fill copy load diagonal gather distance {_FLOAT} {_INT} to_float to_int "
-    "logical_and logical_or logical_not select select_or_constant"
+    "logical_and logical_or logical_not select select_or_constant sum sum_diagonal scatter"
 ).split()
 _UNARY = {"abs", "exp", "log", "sqrt", "tanh", "floor", "logical_not"}
 
 
 def launch(backend, device, problem, statistics=False):
     """out and lse, and with `statistics` max_scores and weight_sums. They start out as 7s."""
+    query = problem["query"]
+    out = query.new_full((*query.shape[:3], problem["value"].size(3)), 7, device=device)
+    rows = [torch.full(query.shape[:3], 7.0, device=device) for _ in range(1 + 2 * statistics)]
+    named = dict(zip(("lse", "max_scores", "weight_sums"), [*rows, None, None], strict=False))
+    kernels[backend].attention(**problem_fields(backend, device, problem), out=out, **named)
+    return [tensor.cpu() for tensor in (out, *rows)]
+
+
+def problem_fields(backend, device, problem, gradient_steps=()):
+    """Those of an AttentionProblem."""
     p = to_device(problem, device)
     query, value, table, bounds = (
         p["query"],
@@ -41,9 +51,8 @@ def launch(backend, device, problem, statistics=False):
         p.get("query_bounds"),
     )
     count = len(query) if bounds is None else len(bounds) - 1
-    out = query.new_full((*query.shape[:3], value.size(3)), 7)
-    rows = [torch.full(query.shape[:3], 7.0, device=device) for _ in range(1 + 2 * statistics)]
     score, mask = ([_padded(step) for step in steps] for steps in p.get("steps", ((), ())))
+    steps = [*score, *mask, *map(_padded, gradient_steps)]
     operands = to_device(dict(enumerate(p.get("operands", ()))), device).values()
     states, block_queries, block_keys = p.get("blocks", (None, 1, 1))
     seeds, share = p.get("dropout", (None, 0))
@@ -53,7 +62,6 @@ def launch(backend, device, problem, statistics=False):
         **dict(zip(("heads", "query_tokens", "width"), query.shape[1:], strict=True)),
         **dict(zip(("key_batch", "key_heads", "key_tokens"), value.shape, strict=False)),
         **{name: p.get(name, 0) for name in ("softcap", "align_ends", "alibi_diagonal")},
-        **dict(zip(("lse", "max_scores", "weight_sums"), [*rows, None, None], strict=False)),
         "dtype": DTYPE_CODES[query.dtype],
         "sequences": count,
         "value_width": value.size(3),
@@ -71,17 +79,15 @@ def launch(backend, device, problem, statistics=False):
         "dropout_scale": 1 / (1 - share),
         "score_steps": len(score),
         "mask_steps": len(mask),
-        "gradient_steps": 0,
-        "registers": max((step[1] + 1 for step in score + mask), default=0),
+        "gradient_steps": len(gradient_steps),
+        "registers": max((step[1] + 1 for step in steps), default=0),
         "mask_register": mask[-1][1] if mask else 0,
-        "steps": [_encoded(step, problem.get("operands")) for step in score + mask],
+        "steps": [_encoded(step, problem.get("operands")) for step in steps],
         "operands": [_broadcast(operand, 4) for operand in operands],
-        "out": out,
     }
     if "alibi_pitch" in inspect.signature(kernels[backend].attention).parameters:
         fields |= {"alibi_slopes": None, "alibi_pitch": 0}
-    kernels[backend].attention(**fields)
-    return [tensor.cpu() for tensor in (out, *rows)]
+    return fields
 
 
 def contract(problem):
@@ -89,7 +95,7 @@ def contract(problem):
     get, query = problem.get, problem["query"].double()
     batch, heads, tokens, width = query.shape
     out = query.new_zeros(batch, heads, tokens, problem["value"].size(3))
-    lse, largest = query.new_full((2, batch, heads, tokens), -math.inf)
+    lse, largest = (query.new_full((batch, heads, tokens), -math.inf) for _ in range(2))
     for n, (entry, rows, cols, entries, places) in enumerate(sequences(problem)):
         k, v = (
             t[entries, :, places].transpose(0, 1).repeat_interleave(heads // t.size(1), 0).double()
@@ -113,8 +119,11 @@ def contract(problem):
         scores = scores.masked_fill(~(visible & (band == diagonal)), -math.inf)
         sinks = get("sinks", torch.full((heads,), -math.inf)).double()
         logits = torch.cat([scores, sinks[:, None, None].expand(-1, len(rows), 1)], -1)
-        lse[entry, :, rows], largest[entry, :, rows] = logits.logsumexp(-1), logits.amax(-1)
-        weights = logits.softmax(-1).nan_to_num(0)[..., :-1]
+        largest[entry, :, rows] = logits.amax(-1)
+        blind = (logits == -math.inf).all(-1, keepdim=True)
+        logits = logits.masked_fill(blind, 0)  # Keeps NaN out of the gradients.
+        lse[entry, :, rows] = logits.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+        weights = logits.softmax(-1).masked_fill(blind, 0)[..., :-1]
         if get("dropout"):
             seeds, share = problem["dropout"]
             weights = weights * _kept(seeds[entry], heads, rows, cols, share) / (1 - share)

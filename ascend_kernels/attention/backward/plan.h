@@ -1,8 +1,8 @@
 // Host side: the backward's tiling and workspace, from shapes alone.
 #pragma once
 
-#include "attention/backward/tiling.h"
-#include "attention/roofline.h"
+#include "attention/backward/vector.h"
+#include "attention/mask_blocks.h"
 
 namespace ascend_ops::attention::backward {
 
@@ -27,6 +27,7 @@ class Carver {
     return taken;
   }
 
+  DeviceAddress next() const { return start_ + used_; }
   int64_t used() const { return used_; }
 
  private:
@@ -36,10 +37,25 @@ class Carver {
 
 inline Gradient MakeGradient(const AttentionTensor& result, int64_t batch, int64_t heads,
                              int64_t tokens, uint32_t width, Carver& workspace) {
-  Gradient gradient{MakeOperand(result),         0, batch, heads, tokens, width,
-                    RoundUp(width, kFractalCols)};
-  gradient.sums = workspace.Take(Rows(gradient) * gradient.pitch);
-  return gradient;
+  const uint32_t pitch = RoundUp(width, kFractalCols);
+  const DeviceAddress sums = workspace.Take(batch * heads * tokens * pitch);
+  return {MakeOperand(result), batch, heads, tokens, sums, heads * tokens, tokens, width, pitch};
+}
+
+// A tile of the rounding ends with its head's tokens. So where the result's strides allow, a cache
+// becomes one batch entry, and small pages still fill the tiles.
+inline void JoinPages(Gradient& g) {
+  Operand& result = g.result;
+  if (g.tokens == 1) result.token_stride = result.batch_stride;
+  const int64_t page_stride = g.tokens * result.token_stride;
+  if (result.batch_stride == page_stride) {
+    g.batch_rows = g.tokens;
+    g.head_rows = g.tokens *= g.batch;
+    g.batch = 1;
+  } else if (result.head_stride == page_stride && result.batch_stride == g.heads * page_stride) {
+    g.tokens = Rows(g);
+    g.batch = g.heads = 1;
+  }
 }
 
 // Both deterministic ways give the same bits. By line takes half as long again, but can share out
@@ -51,32 +67,87 @@ inline Sharing ChooseSharing(const Problem& p, bool deterministic, int64_t cores
   return LengthsAreKnown(p) && even ? Sharing::kByKeyHead : Sharing::kByLine;
 }
 
+// A region's edge ends a block. With scattered pages so small that such blocks would waste more
+// than the further cores bring, each key head's whole cache is one region.
+inline int64_t ChooseRegionTokens(const Problem& p, uint32_t side, int64_t cores) {
+  const bool small_pages = p.key_tokens * cores < kRepeatFloats * p.key_heads;
+  return small_pages ? p.key_batch * p.key_tokens : side;
+}
+
+inline void PlanProgramSums(const AttentionBackwardArgs& args, Tiling& t) {
+  const Problem& p = t.problem;
+  for (uint32_t i = p.program.gradient.begin; i < p.program.gradient.end; ++i) {
+    const ProgramStep& step = p.program.steps[i];
+    if (step.opcode < kStepSum || t.sums[step.b].to.address) continue;
+    ProgramSum& sum = t.sums[step.b];
+    sum.to = MakeOperand(args.sums[step.b]);
+    if (step.opcode == kStepSumDiagonal || p.query_tokens == 1) sum.to.token_stride = 0;
+    sum.to.column_stride = sum.to.column_stride != 0;
+    sum.by_diagonal = step.opcode == kStepSumDiagonal && sum.to.column_stride;
+    if (sum.to.token_stride == 0) sum.kept = t.kept_sums++;
+    t.sum_count = Greater<uint32_t>(t.sum_count, step.b + 1);
+  }
+}
+
+// The longest step that UB has room for. The shortest holds one row, and any problem fits with it.
+inline void PlanSteps(const AscendOpsDevice& device, Tiling& t) {
+  constexpr uint32_t kMostFloats = 4096;
+  t.step_floats = kMostFloats;
+  while (t.step_floats > kLongestSide && VectorBytes(t) > UsableUbBytes(device)) t.step_floats /= 2;
+}
+
+// A problem with a BlockMap is dense, so the host can count its rows. Within a round, the cores
+// work on heads whose tensors and sums stay in L2 together.
+inline void PlanCensus(const AscendOpsDevice& device, Tiling& t, Carver& workspace) {
+  const Problem& p = t.problem;
+  const int64_t shift = p.align_ends ? p.key_tokens - p.query_tokens : 0;
+  const int64_t begin = Greater<int64_t>(-shift - p.max_diagonal, 0);
+  const int64_t end = Lesser(p.key_tokens - shift - p.min_diagonal, p.query_tokens);
+  if (begin >= end || p.min_diagonal > p.max_diagonal) return;
+  t.rows = p.sequences * p.heads * (DivideUp(end, t.side) - begin / t.side);
+  t.row_weights = workspace.Take(t.rows);
+  t.rounds = DivideUp(t.sum_floats * int64_t{sizeof(float)}, device.l2_bytes / 4);
+}
+
 inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& device,
                      const void* workspace_start) {
   Tiling t{};
-  const Problem& p = t.problem = MakeProblem(args.problem);
+  Problem& p = t.problem = MakeProblem(args.problem);
   t.out = MakeOperand(args.out);
   t.grad_out = MakeOperand(args.grad_out);
   t.lse = AddressOf(args.lse);
   t.grad_lse = AddressOf(args.grad_lse);
+  t.weight_sums = AddressOf(args.weight_sums);
   t.delta = AddressOf(args.delta);
   const bool wide = Greater(p.width, p.value_width) * kLongestSide > kOperandElements;
   t.side = wide ? kLongestSide / 2 : kLongestSide;
   t.sharing = ChooseSharing(p, args.deterministic, device.cube_cores);
+  if (args.deterministic && p.block_table) {
+    t.region_tokens = ChooseRegionTokens(p, t.side, device.cube_cores);
+  }
 
   Carver workspace(AddressOf(workspace_start));
   const int64_t query_batch = p.query_bounds ? 1 : p.sequences;
-  const int64_t key_batch = p.block_table ? p.sequences : p.key_batch;
   const int64_t slots = p.table_width * p.key_tokens;
   t.grad_query =
       MakeGradient(args.grad_query, query_batch, p.heads, p.query_tokens, p.width, workspace);
-  t.grad_key = MakeGradient(args.grad_key, key_batch, p.key_heads, slots, p.width, workspace);
-  t.grad_value =
-      MakeGradient(args.grad_value, key_batch, p.key_heads, slots, p.value_width, workspace);
+  t.grad_key =
+      MakeGradient(args.grad_key, p.key_batch, p.key_heads, p.key_tokens, p.width, workspace);
+  t.grad_value = MakeGradient(args.grad_value, p.key_batch, p.key_heads, p.key_tokens,
+                              p.value_width, workspace);
+  if (p.block_table) {
+    JoinPages(t.grad_key);
+    JoinPages(t.grad_value);
+  }
   t.sum_floats = workspace.used() / sizeof(float);
   const int64_t pitch = t.grad_value.pitch;
   t.dense_grad_out = {workspace.Take(Rows(t.grad_query) * pitch / 2),
-                      p.heads * p.query_tokens * pitch, p.query_tokens * pitch, pitch};
+                      p.heads * p.query_tokens * pitch, p.query_tokens * pitch, pitch, 1};
+
+  workspace.Take(PlanMaskBlocks(p, workspace.next()) / sizeof(float));
+  if (HasBlockMap(p) && t.sharing == Sharing::kByBlock) PlanCensus(device, t, workspace);
+  PlanProgramSums(args, t);
+  PlanSteps(device, t);
 
   // Each factor is capped, so that the product cannot overflow.
   const auto capped = [&](int64_t count) { return Lesser(count, device.cube_cores); };

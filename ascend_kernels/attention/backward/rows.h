@@ -46,12 +46,13 @@ class RowTiles {
 };
 
 // A kernel for RunPipeline: delta = grad_out . out - grad_lse, and a dense copy of grad_out. Both
-// are zero where lse is -inf, since such a row's gradients may be NaN.
+// are zero where lse is -inf, since such a row's gradients may be NaN. Both gradients are divided
+// by weight_sums first, and delta takes grad_out as rounded, which is how the cube will see it.
 template <typename T>
 class Delta : public RowTiles {
  public:
   __aicore__ inline static BufferSizes Buffers() {
-    return {kGradLse + kColumnBytes, kCopy + kTileBytes, kWork + 3 * kTileRows * kBlockBytes};
+    return {kWeightSums + kColumnBytes, kCopy + kTileBytes, kWork + 3 * kTileRows * kBlockBytes};
   }
 
   __aicore__ inline explicit Delta(const Tiling& tiling)
@@ -64,6 +65,9 @@ class Delta : public RowTiles {
     if (t_.grad_lse) {
       Load(At<float>(in, kGradLse), ArrayAt<float>(t_.grad_lse)[step.index], Run(step.rows));
     }
+    if (t_.weight_sums) {
+      Load(At<float>(in, kWeightSums), ArrayAt<float>(t_.weight_sums)[step.index], Run(step.rows));
+    }
   }
 
   __aicore__ inline void Compute(const Step& step, const Buffer& in, const Buffer& out,
@@ -71,21 +75,31 @@ class Delta : public RowTiles {
     const TileShape tile{step.rows, t_.grad_value.pitch, t_.grad_value.width, TileLayout::kNd};
     const uint32_t count = tile.rows * tile.cols;
     const LocalTensor<float> lse = At<float>(in, kLse), delta = At<float>(out);
+    const LocalTensor<float> grad_lse = At<float>(in, kGradLse);
     const LocalTensor<float> terms = At<float>(scratch), work = At<float>(scratch, kWork);
     const LocalTensor<float> grad_out =
         Widen(At<T>(in, kGradOut), At<float>(scratch, kWideGradOut), count);
 
-    const Lines<> lse_blocks{work, kBlockFloats, 0};
+    const Lines<> blocks{work, kBlockFloats, 0};
+    if (t_.weight_sums) {
+      const LocalTensor<float> factors = At<float>(in, kWeightSums);
+      Invert(factors, work, step.rows);
+      if (t_.grad_lse) AscendC::Mul(grad_lse, grad_lse, factors, step.rows);
+      SpreadOverBlocks(work, factors, step.rows);
+      Apply<Binary::kMul>({grad_out, tile.cols}, {grad_out, tile.cols}, blocks, tile.rows,
+                          tile.cols);
+    }
     SpreadOverBlocks(work, lse, step.rows);
-    Apply<Binary::kSecond>({terms, tile.cols}, lse_blocks, lse_blocks, tile.rows, tile.cols);
+    Apply<Binary::kSecond>({terms, tile.cols}, blocks, blocks, tile.rows, tile.cols);
     ZeroWhereEqual(grad_out, terms, -kInfinity, work, count);
     Narrow(At<T>(out, kCopy), grad_out, count);
+    if (t_.weight_sums) Widen(At<T>(out, kCopy), grad_out, count);
 
     AscendC::Mul(terms, Widen(At<T>(in), terms, count), grad_out, count);
     VectorBarrier();
     ReduceRows<Binary::kAdd>(delta, terms, work, tile);
     if (t_.grad_lse) {
-      AscendC::Sub(delta, delta, At<float>(in, kGradLse), step.rows);
+      AscendC::Sub(delta, delta, grad_lse, step.rows);
       VectorBarrier();
     }
     ZeroWhereEqual(delta, lse, -kInfinity, work, step.rows);
@@ -102,10 +116,28 @@ class Delta : public RowTiles {
   static constexpr uint32_t kColumnBytes = kTileRows * sizeof(float);
   // Offsets in bytes: in the input, the output and the scratch.
   static constexpr uint32_t kGradOut = kTileBytes, kLse = 2 * kTileBytes;
-  static constexpr uint32_t kGradLse = kLse + kColumnBytes;
+  static constexpr uint32_t kGradLse = kLse + kColumnBytes, kWeightSums = kGradLse + kColumnBytes;
   static constexpr uint32_t kCopy = kColumnBytes;
   static constexpr uint32_t kWideGradOut = (kTileFloats + kBankCycleFloats / 2) * sizeof(float);
   static constexpr uint32_t kWork = 2 * kWideGradOut;
+
+  // x = 1 / x. A factor too near 1 to change grad_out becomes 1, so that it spares grad_lse too.
+  __aicore__ inline void Invert(const LocalTensor<float>& x, const LocalTensor<float>& work,
+                                uint32_t rows) const {
+    constexpr float kNear = std::is_same_v<T, half> ? 1.0f / 4096 : 1.0f / 512;
+    const LocalTensor<float> ones = work[kTileRows];
+    const LocalTensor<uint8_t> near = work[2 * kTileRows].ReinterpretCast<uint8_t>();
+    AscendC::Duplicate(ones, 1.0f, rows);
+    AscendC::Adds(work, x, -1.0f, rows);
+    VectorBarrier();
+    AscendC::Abs(work, work, rows);
+    AscendC::Div(x, ones, x, rows);
+    VectorBarrier();
+    AscendC::CompareScalar(near, work, kNear, AscendC::CMPMODE::LT, RoundUp(rows, kRepeatFloats));
+    VectorBarrier();
+    AscendC::Select(x, near, ones, x, AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE, rows);
+    VectorBarrier();
+  }
 
   __aicore__ inline void LoadRows(const LocalTensor<T>& to, const Operand& from,
                                   const Step& step) const {
@@ -145,7 +177,7 @@ class Rounding : public RowTiles {
       : RowTiles(gradient, gradient.pitch), g_(gradient), scale_(scale), lse_(lse) {}
 
   __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
-    Load(At<float>(in), SumsOf(g_, step.batch, step.head, step.token), Run(step.rows * g_.pitch));
+    Load(At<float>(in), ArrayAt<float>(g_.sums)[step.index * g_.pitch], Run(step.rows * g_.pitch));
     if (lse_) Load(At<float>(in, kLse), ArrayAt<float>(lse_)[step.index], Run(step.rows));
   }
 

@@ -10,6 +10,7 @@ namespace ascend_ops::attention::backward {
 // query, key or value within kOperandElements.
 constexpr uint32_t kLongestSide = 256;
 constexpr uint32_t kOperandElements = 256 * 128;
+constexpr uint32_t kCoreRows = kLongestSide / 2;  // The most that a vector core has of one block.
 
 // Which blocks go to one core. Blocks add into the gradients' sums, whose bits repeat only if a
 // single core makes each sum.
@@ -22,28 +23,50 @@ enum class Sharing : uint32_t {
 // A gradient, and the float sums that it is rounded from.
 struct Gradient {
   Operand result;
-  DeviceAddress sums;  // Contiguous [batch, heads, tokens, pitch].
-  int64_t batch, heads, tokens;
+  int64_t batch, heads, tokens;  // Of `result`, in which a cache's pages may be joined.
+  DeviceAddress sums;            // Contiguous [batch, heads, tokens, pitch].
+  int64_t batch_rows,
+      head_rows;  // Of the sums, from one of the input's entries or heads to the next.
   uint32_t width;
   uint32_t pitch;  // The width, rounded up to what the cube stores.
+};
+
+// One of a program's sums. An axis of size 1 has stride 0.
+struct ProgramSum {
+  Operand to;
+  uint32_t by_diagonal;
+  uint32_t kept;  // If it sums over queries: its place among those that do, which are kept in UB.
 };
 
 struct Tiling {
   Problem problem;
   Operand out, grad_out;
   Operand dense_grad_out;  // In the workspace.
-  DeviceAddress lse, grad_lse, delta;
+  DeviceAddress lse, grad_lse, weight_sums, delta;
   Gradient grad_query, grad_key, grad_value;  // Their sums are adjacent, in this order.
   int64_t sum_floats;                         // Of all three.
   DeviceAddress slots;
   uint32_t slot_square_floats, slot_key_floats;
   uint32_t side;
   Sharing sharing;
+  // If not 0, columns are not dealt out whole, since two may share a page. Each core does the keys
+  // in its own regions of the cache, which have this many tokens.
+  int64_t region_tokens;
+  // If not 0, blocks are dealt out by weight. Each core gets a share in each of `rounds`.
+  DeviceAddress row_weights;  // An int32 for each of the grid's `rows` that the band crosses.
+  int64_t rows, rounds;
+  uint32_t step_floats;  // Of each square, in one step of a vector core.
+  uint32_t sum_count, kept_sums;
+  ProgramSum sums[kMaxProgramSums];
 };
+
+__aicore__ inline int64_t OnGrid(const Tiling& t, int64_t index) {
+  return index & -int64_t{t.side};
+}
 
 __aicore__ inline GlobalTensor<float> SumsOf(const Gradient& gradient, int64_t batch, int64_t head,
                                              int64_t token) {
-  const int64_t row = (batch * gradient.heads + head) * gradient.tokens + token;
+  const int64_t row = batch * gradient.batch_rows + head * gradient.head_rows + token;
   return ArrayAt<float>(gradient.sums)[row * gradient.pitch];
 }
 

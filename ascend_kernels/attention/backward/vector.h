@@ -2,184 +2,139 @@
 // half of the rows.
 #pragma once
 
-#include "attention/backward/select.h"
-#include "attention/backward/walk.h"
+#include "attention/backward/finite_keys.h"
+#include "attention/backward/sums.h"
+#include "attention/dropout.h"
 #include "attention/scores.h"
-#include "common/pipeline.h"
-#include "torch_ascend_ops/detail/rows.h"
 
 namespace ascend_ops::attention::backward {
 
-constexpr uint32_t kStepFloats = 4096;  // Of each square.
-constexpr uint32_t kCoreRows = kLongestSide / 2;
-
-// Offsets in floats. Each square starts half a cycle of the bank groups after the one before it.
-struct StepLayout {
-  static constexpr uint32_t kSquare = kStepFloats + kBankCycleFloats / 2;
-  // The input. A block's first step brings lse and delta for all of the core's rows.
-  static constexpr uint32_t kGradWeights = kSquare;
-  static constexpr uint32_t kLse = 2 * kSquare;
-  static constexpr uint32_t kDelta = kLse + kCoreRows;
-  static constexpr uint32_t kIn = kDelta + kCoreRows;
-  // The scratch, where they stay with a block for each row.
-  static constexpr uint32_t kSlopes = 0;
-  static constexpr uint32_t kLseBlocks = kSquare;
-  static constexpr uint32_t kDeltaBlocks = kLseBlocks + kCoreRows * kBlockFloats;
-  static constexpr uint32_t kChoice = kDeltaBlocks + kCoreRows * kBlockFloats;
-  static constexpr uint32_t kScratch = kChoice + kStepFloats / 32;
-};
-
-__aicore__ inline BufferSizes StepBuffers() {
-  return {StepLayout::kIn * sizeof(float), kStepFloats * sizeof(float),
-          StepLayout::kScratch * sizeof(float)};
+// The UB that VectorKernel takes from the TPipe.
+inline int64_t VectorBytes(const Tiling& t) {
+  return UbBytes(StepBuffers(t)) + ScoresBytes(t.problem, t.step_floats) +
+         DropoutBytes(t.problem, t.step_floats) + ProgramSumsBytes(t);
 }
 
-// Cuts this vector core's half of some rows into steps.
-class HalfOfRows {
- public:
-  struct Step {
-    uint32_t row, rows;
-    bool stores;
-  };
-
-  __aicore__ inline HalfOfRows(uint32_t rows, uint32_t step_rows)
-      : begin_(AscendC::GetSubBlockIdx() * UpperHalf(rows)),
-        end_(Lesser(begin_ + UpperHalf(rows), rows)),
-        row_(begin_),
-        step_rows_(step_rows) {}
-
-  __aicore__ inline bool Next(Step& step) {
-    step = {row_, Lesser(step_rows_, end_ - row_), true};
-    row_ += step.rows;
-    return step.rows > 0;
-  }
-
- protected:
-  const uint32_t begin_, end_;
-
- private:
-  uint32_t row_, step_rows_;
-};
-
-// A kernel for RunPipeline: copies a block's keys into its slot, with zeros for NaN and infinity. A
-// query that sees such a key still gets NaN, from its score.
+// What lasts from block to block.
 template <typename T>
-class FiniteKeys : public HalfOfRows {
- public:
-  __aicore__ inline FiniteKeys(const Tiling& tiling, const Block& block, const Slot& slot)
-      : HalfOfRows(block.keys, 2 * kStepFloats / tiling.grad_key.pitch),
-        p_(tiling.problem),
-        block_(block),
-        pitch_(tiling.grad_key.pitch),
-        to_(ArrayAt<T>(slot.keys)) {}
+struct Variant {
+  __aicore__ inline Variant(const Tiling& t, AscendC::TPipe& pipe)
+      : scores(t.problem, pipe, t.step_floats),
+        dropout(t.problem, pipe, t.step_floats),
+        sums(t, pipe) {}
 
-  __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
-    for (uint32_t row = 0; row < step.rows;) {
-      const KeyRun run =
-          LocateKeys(p_, block_.sequence, block_.key + step.row + row, step.rows - row);
-      Load(At<T>(in)[row * pitch_], RowOf<T>(p_.key, run.batch, block_.key_head, run.token),
-           {run.keys, p_.width, p_.key.token_stride, pitch_});
-      row += run.keys;
-    }
-  }
-
-  // There is no arithmetic on bfloat16, so this works on the bits.
-  __aicore__ inline void Compute(const Step& step, const Buffer& in, const Buffer& out,
-                                 const Buffer&) const {
-    constexpr int16_t kInfinityBits = std::is_same_v<T, half> ? 0x7C00 : 0x7F80;
-    const int32_t count = step.rows * pitch_;
-    const LocalTensor<uint16_t> keys = At<uint16_t>(in), bits = At<uint16_t>(out);
-    const LocalTensor<int16_t> excess = At<int16_t>(out);
-    AscendC::ShiftLeft(bits, keys, uint16_t{1}, count);
-    VectorBarrier();
-    AscendC::ShiftRight(bits, bits, uint16_t{1}, count);
-    VectorBarrier();
-    AscendC::Adds(excess, excess, int16_t{-kInfinityBits}, count);
-    VectorBarrier();
-    AscendC::ShiftRight(excess, excess, int16_t{15}, count);  // All ones where finite.
-    VectorBarrier();
-    AscendC::And(bits, bits, keys, count);
-    VectorBarrier();
-  }
-
-  __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
-    Store(to_[step.row * pitch_], At<T>(out), Run(step.rows * pitch_));
-  }
-
- private:
-  const Problem& p_;
-  const Block& block_;
-  uint32_t pitch_;
-  GlobalTensor<T> to_;
+  Scores<T> scores;
+  Dropout dropout;
+  ProgramSums sums;
 };
 
 // A kernel for RunPipeline: turns a slot's products into p and grad_score. The scale is left out of
-// grad_score, where it could push float16 out of range, and is applied to the sums.
+// grad_score, and dropout's out of p. There they could push float16 out of range, so they are
+// applied to the gradients' sums.
 template <typename T>
 class Weights : public HalfOfRows {
  public:
   __aicore__ inline Weights(const Tiling& tiling, const Block& block, const Slot& slot,
-                            Scores<T>& scores)
-      : HalfOfRows(block.rows, kStepFloats / block.pitch),
+                            Variant<T>& variant)
+      : HalfOfRows(block.rows, tiling.step_floats / block.pitch),
         t_(tiling),
         p_(tiling.problem),
         block_(block),
         slot_(slot),
-        scores_(scores) {}
+        variant_(variant),
+        at_(tiling),
+        span_{static_cast<int32_t>(block.key), 0, static_cast<uint16_t>(block.keys), block.states,
+              block.mask_states} {}
+
+  // This core's part of the block.
+  __aicore__ inline ScoreTile Whole() const {
+    return {block_.head, block_.query + begin_, block_.key, end_ - begin_,
+            block_.keys, block_.pitch,          &span_};
+  }
 
   __aicore__ inline void CopyIn(const Step& step, const Buffer& buffer) const {
     const LocalTensor<float> in = At<float>(buffer);
     Load(in, ArrayAt<float>(slot_.scores)[step.row * block_.pitch],
-         {2, step.rows * block_.pitch, t_.slot_square_floats, StepLayout::kGradWeights});
+         {2, step.rows * block_.pitch, t_.slot_square_floats, at_.square});
     if (step.row != begin_) return;
     const int64_t row = StatisticIndex(p_, block_.sequence, block_.head, block_.query + begin_);
-    Load(in[StepLayout::kLse], ArrayAt<float>(t_.lse)[row], Run(end_ - begin_));
-    Load(in[StepLayout::kDelta], ArrayAt<float>(t_.delta)[row], Run(end_ - begin_));
+    Load(in[at_.lse], ArrayAt<float>(t_.lse)[row], Run(end_ - begin_));
+    Load(in[at_.delta], ArrayAt<float>(t_.delta)[row], Run(end_ - begin_));
   }
 
   __aicore__ inline void Compute(const Step& step, const Buffer& input, const Buffer& out,
                                  const Buffer& buffer) const {
     const LocalTensor<float> in = At<float>(input), scratch = At<float>(buffer);
-    const LocalTensor<float> x = in, grad = in[StepLayout::kGradWeights];
-    const uint32_t count = step.rows * block_.pitch;
+    const LocalTensor<float> x = in, grad = in[at_.square], tanh_squared = scratch;
+    const LocalTensor<float> work = At<float>(out);  // Until the results go there.
+    const Bits counted = scratch[at_.counted].template ReinterpretCast<uint8_t>();
+    const ScoreTile tile = Whole().Part(step.row - begin_, step.rows);
+    const uint32_t count = tile.Floats();
     if (step.row == begin_) SpreadStatistics(in, scratch);
 
-    SubtractFromRows(grad, scratch[StepLayout::kDeltaBlocks], step);
-    scores_.Scale(x, count);
-    if (p_.softcap > 0) ApplyCapSlope(grad, x, scratch[StepLayout::kSlopes], count);
-    scores_.Bias(
-        x, block_.sequence,
-        {block_.head, block_.query + step.row, block_.key, step.rows, block_.keys, block_.pitch});
-    SubtractFromRows(x, scratch[StepLayout::kLseBlocks], step);
+    Bits kept;
+    if (p_.dropout_seeds) {
+      kept = variant_.dropout.Kept(block_.sequence, tile, work);
+      AscendC::Muls(grad, grad, p_.dropout_scale, count);
+      VectorBarrier();
+      ZeroUnless(grad, grad, kept, count);
+    }
+    SubtractFromRows(grad, scratch[at_.delta_blocks], step);
+
+    variant_.scores.Scale(x, count);
+    if (p_.softcap > 0) {
+      AscendC::Muls(tanh_squared, x, 1.0f / p_.softcap, count);
+      VectorBarrier();
+      AscendC::Mul(tanh_squared, tanh_squared, tanh_squared, count);
+      VectorBarrier();
+    }
+    variant_.scores.Bias(x, block_.sequence, tile);
+    SubtractFromRows(x, scratch[at_.lse_blocks], step);
     AscendC::Exp(x, x, count);
     VectorBarrier();
     AscendC::Mul(grad, grad, x, count);
     VectorBarrier();
-    // A hidden key or value may have brought NaN.
-    if (block_.may_hide) ZeroWhereEqual(grad, x, 0.0f, scratch[StepLayout::kChoice], count);
 
-    if (block_.to_keys) Narrow(At<T>(out), x, count);
-    Narrow(At<T>(out)[kStepFloats], grad, count);
+    // Where p is 0, a hidden key or value or the program may have brought NaN.
+    const bool has_steps = HasSteps(p_.program.gradient), zeroes = has_steps || block_.may_hide;
+    if (zeroes) MarkUnequal(counted, x, 0.0f, count);
+    if (has_steps) {
+      variant_.sums.BeginTile(step.row - begin_, step.rows, counted, work);
+      variant_.scores.Differentiate(grad, block_.sequence, tile, variant_.sums);
+    }
+    if (p_.softcap > 0) {
+      AscendC::Mul(tanh_squared, tanh_squared, grad, count);
+      VectorBarrier();
+      AscendC::Sub(grad, grad, tanh_squared, count);
+      VectorBarrier();
+    }
+    if (zeroes) ZeroUnless(grad, grad, counted, count);
+
+    if (block_.to_keys) {
+      if (p_.dropout_seeds) ZeroUnless(x, x, kept, count);
+      Narrow(At<T>(out), x, count);
+    }
+    Narrow(At<T>(out)[t_.step_floats], grad, count);
   }
 
   __aicore__ inline void CopyOut(const Step& step, const Buffer& out) const {
     const uint32_t first = (begin_ + step.row) * block_.pitch, count = step.rows * block_.pitch;
     if (block_.to_keys) {
       Store(ArrayAt<T>(slot_.scores)[first], At<T>(out),
-            {2, count, 2 * t_.slot_square_floats, kStepFloats});
+            {2, count, 2 * t_.slot_square_floats, t_.step_floats});
     } else {
-      Store(ArrayAt<T>(slot_.grad_weights)[first], At<T>(out)[kStepFloats], Run(count));
+      Store(ArrayAt<T>(slot_.grad_weights)[first], At<T>(out)[t_.step_floats], Run(count));
     }
   }
 
  private:
   __aicore__ inline void SpreadStatistics(const LocalTensor<float>& in,
                                           const LocalTensor<float>& scratch) const {
-    const LocalTensor<float> lse = in[StepLayout::kLse];
+    const LocalTensor<float> lse = in[at_.lse];
     // Where lse is -inf so is every score, and any finite lse makes p zero.
     AscendC::Maxs(lse, lse, kLowestFloat, end_ - begin_);
-    SpreadOverBlocks(scratch[StepLayout::kDeltaBlocks], in[StepLayout::kDelta], end_ - begin_);
-    SpreadOverBlocks(scratch[StepLayout::kLseBlocks], lse, end_ - begin_);
+    SpreadOverBlocks(scratch[at_.delta_blocks], in[at_.delta], end_ - begin_);
+    SpreadOverBlocks(scratch[at_.lse_blocks], lse, end_ - begin_);
   }
 
   __aicore__ inline void SubtractFromRows(const LocalTensor<float>& x,
@@ -190,25 +145,13 @@ class Weights : public HalfOfRows {
     Apply<Binary::kSub>(lines, lines, values, step.rows, block_.pitch);
   }
 
-  // grad *= 1 - (capped / softcap)^2
-  __aicore__ inline void ApplyCapSlope(const LocalTensor<float>& grad,
-                                       const LocalTensor<float>& capped,
-                                       const LocalTensor<float>& work, uint32_t count) const {
-    AscendC::Muls(work, capped, 1.0f / p_.softcap, count);
-    VectorBarrier();
-    AscendC::Mul(work, work, work, count);
-    VectorBarrier();
-    AscendC::Mul(work, work, grad, count);
-    VectorBarrier();
-    AscendC::Sub(grad, grad, work, count);
-    VectorBarrier();
-  }
-
   const Tiling& t_;
   const Problem& p_;
   const Block& block_;
   const Slot& slot_;
-  Scores<T>& scores_;
+  Variant<T>& variant_;
+  StepLayout at_;
+  KeySpan span_;
 };
 
 template <typename T>
@@ -217,29 +160,34 @@ class VectorKernel {
   __aicore__ inline VectorKernel(const Tiling& tiling, AscendC::TPipe& pipe)
       : t_(tiling),
         cube_core_(AscendC::GetBlockIdx() / 2),
-        buffers_(pipe, StepBuffers()),
-        scores_(tiling.problem, pipe, kStepFloats) {}
+        buffers_(pipe, StepBuffers(tiling)),
+        variant_(tiling, pipe) {}
 
-  __aicore__ inline void Run() { BlockWalk<VectorKernel>(t_, cube_core_, *this).Run(); }
-
-  // The pipeline drains after each block: waiting for the next would hold this one's last step up.
-  __aicore__ inline void Work(const Block& block) {
-    const Slot slot = SlotOf(t_, cube_core_, block.slot);
-    ProductsStored(block.slot).Wait();
-    Weights<T> weights(t_, block, slot, scores_);
-    RunPipeline(weights, buffers_);
-    if (NeedsFiniteKeys(block)) {
-      FiniteKeys<T> keys(t_, block, slot);
-      RunPipeline(keys, buffers_);
-    }
-    WeightsStored(block.slot).template Signal<PIPE_MTE3>();
+  __aicore__ inline void Run() {
+    BlockWalk walk(t_, cube_core_);
+    for (Block block; walk.Next(block);) Work(block);
   }
 
  private:
+  // The pipeline drains after each block: waiting for the next would hold this one's last step up.
+  __aicore__ inline void Work(const Block& block) {
+    const Slot slot = SlotOf(t_, cube_core_, block.slot);
+    Weights<T> weights(t_, block, slot, variant_);
+    variant_.sums.BeginBlock(block.sequence, weights.Whole());
+    ProductsStored(block.slot).Wait();
+    RunPipeline(weights, buffers_);
+    if (NeedsFiniteKeys(block)) {
+      FiniteKeys<T> keys(t_, block, FiniteKeysOf(t_, cube_core_, block));
+      RunPipeline(keys, buffers_);
+    }
+    WeightsStored(block.slot).template Signal<PIPE_MTE3>();
+    variant_.sums.EndBlock();
+  }
+
   const Tiling& t_;
   int64_t cube_core_;
   PipelineBuffers buffers_;
-  Scores<T> scores_;
+  Variant<T> variant_;
 };
 
 }  // namespace ascend_ops::attention::backward

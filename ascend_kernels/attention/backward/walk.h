@@ -1,7 +1,7 @@
 // Deals the visible blocks out to the cube cores. A core and its vector cores take the same walk.
 #pragma once
 
-#include "attention/backward/tiling.h"
+#include "attention/backward/census.h"
 
 namespace ascend_ops::attention::backward {
 
@@ -14,6 +14,7 @@ struct Block {
   uint32_t slot;
   bool to_queries, to_keys;  // Whether it adds to grad_query; to grad_key and grad_value.
   bool may_hide;
+  StateSet states, mask_states;  // In the problem's two maps.
 };
 
 // In the product that makes grad_query, a hidden key would add 0 * NaN.
@@ -21,83 +22,65 @@ __aicore__ inline bool NeedsFiniteKeys(const Block& block) {
   return block.to_queries && block.may_hide;
 }
 
-// Calls worker.Work(block) for this core's blocks. They lie on one grid whatever the sharing, and
-// the blocks of a row, or of a column, always come in the same order. Queries go from last to
-// first, so that under a causal mask rows get shorter, as columns do.
-template <typename Worker>
+// The copy of the block's keys in its slot, which is transposed if they are.
+__aicore__ inline Operand FiniteKeysOf(const Tiling& t, int64_t cube_core, const Block& block) {
+  const DeviceAddress keys = SlotOf(t, cube_core, block.slot).keys;
+  if (t.problem.key_transposed) return {keys, 0, 0, 1, block.pitch};
+  return {keys, 0, 0, t.grad_key.pitch, 1};
+}
+
+// Yields one core's blocks. A block is a part of a line, or a piece of one where pages demand it.
 class BlockWalk {
  public:
-  __aicore__ inline BlockWalk(const Tiling& tiling, int64_t cube_core, Worker& worker)
+  __aicore__ inline BlockWalk(const Tiling& tiling, int64_t cube_core)
       : t_(tiling),
         p_(tiling.problem),
-        worker_(worker),
         cores_(AscendC::GetBlockNum()),
-        core_(cube_core) {}
+        core_(cube_core),
+        lines_(tiling),
+        line_(lines_.line()),
+        parts_(tiling, line_),
+        shares_(tiling, core_, cores_) {}
 
-  __aicore__ inline void Run() {
-    SequenceWalk sequences(p_);
-    while (sequences.Next(block_.sequence)) {
-      if (block_.sequence.queries == 0 || block_.sequence.keys == 0) continue;
-      for (block_.key_head = 0; block_.key_head < p_.key_heads; ++block_.key_head) {
-        if (t_.sharing == Sharing::kByKeyHead && !TakeTurn()) continue;
-        if (t_.sharing == Sharing::kByLine) WalkColumns();
-        WalkRows();
-      }
+  __aicore__ inline bool Next(Block& block) {
+    Range keys = TakeKeys();
+    for (; attention::IsEmpty(keys); keys = TakeKeys()) {
+      if (!NextPart()) return false;
     }
+    block = block_;
+    block.key = keys.begin;
+    block.keys = Length(keys);
+    block.pitch = RoundUp(block.keys, kRepeatFloats);
+    block_.slot = kSlots - 1 - block_.slot;
+    return true;
   }
 
  private:
-  __aicore__ inline void WalkRows() {
-    block_.to_queries = true;
-    block_.to_keys = t_.sharing != Sharing::kByLine;
-    const Range queries = SeeingQueries(p_, block_.sequence, {0, block_.sequence.keys});
-    for (int64_t member = 0; member < p_.group; ++member) {
-      for (int64_t query = Last(queries); query >= OnGrid(queries.begin); query -= t_.side) {
-        if (t_.sharing == Sharing::kByLine && !TakeTurn()) continue;
-        const Range row = Cell(query, block_.sequence.queries);
-        const Range keys = VisibleKeys(p_, block_.sequence, row);
-        for (int64_t key = OnGrid(keys.begin); key < keys.end; key += t_.side) {
-          if (t_.sharing == Sharing::kByBlock && !TakeTurn()) continue;
-          Visit(member, row, Cell(key, block_.sequence.keys));
-        }
+  __aicore__ inline bool NextPart() {
+    for (Area part;;) {
+      if (parts_.Next(part)) {
+        if (!TakesPart(part)) continue;
+        Open(TrimToBand(p_, line_.sequence, part));
+        return true;
       }
+      do {
+        if (!lines_.Next()) return false;
+      } while (!TakesLine());
+      parts_.Start();
     }
   }
 
-  __aicore__ inline void WalkColumns() {
-    block_.to_queries = false;
-    block_.to_keys = true;
-    const Range keys = VisibleKeys(p_, block_.sequence, {0, block_.sequence.queries});
-    for (int64_t key = OnGrid(keys.begin); key < keys.end; key += t_.side) {
-      if (!TakeTurn()) continue;
-      const Range column = Cell(key, block_.sequence.keys);
-      const Range queries = SeeingQueries(p_, block_.sequence, column);
-      for (int64_t member = 0; member < p_.group; ++member) {
-        for (int64_t query = Last(queries); query >= OnGrid(queries.begin); query -= t_.side) {
-          Visit(member, Cell(query, block_.sequence.queries), column);
-        }
-      }
-    }
+  __aicore__ inline bool TakesLine() {
+    if (t_.sharing == Sharing::kByBlock) return !t_.row_weights || shares_.EnterRow();
+    if (ByRegion()) return true;
+    // A column's query heads add to the same sums, so they share a turn.
+    const bool opens_line = !line_.is_column || line_.head == line_.key_head * p_.group;
+    if (t_.sharing == Sharing::kByLine ? opens_line : line_.opens_key_head) has_turn_ = TakeTurn();
+    return has_turn_;
   }
 
-  // Trims a cell of the grid to the queries and keys that meet in it.
-  __aicore__ inline void Visit(int64_t member, const Range& row, const Range& column) {
-    const Sequence& sequence = block_.sequence;
-    const Range queries = Overlap(row, SeeingQueries(p_, sequence, column));
-    const Range keys = Overlap(column, VisibleKeys(p_, sequence, row));
-    // With a missing page the forward has made lse NaN, which reaches grad_query by itself.
-    if (!PagesExist(p_, sequence, keys)) return;
-    block_.head = block_.key_head * p_.group + member;
-    block_.query = queries.begin;
-    block_.key = keys.begin;
-    block_.rows = Length(queries);
-    block_.keys = Length(keys);
-    block_.pitch = RoundUp(block_.keys, kRepeatFloats);
-    block_.may_hide = p_.mask_bytes ||
-                      keys.end - 1 - queries.begin - sequence.shift > p_.max_diagonal ||
-                      keys.begin - (queries.end - 1) - sequence.shift < p_.min_diagonal;
-    worker_.Work(block_);
-    block_.slot = kSlots - 1 - block_.slot;
+  __aicore__ inline bool TakesPart(const Area& part) {
+    return t_.sharing != Sharing::kByBlock || (t_.row_weights ? shares_.Take(part) : TakeTurn());
   }
 
   // Turns go up the cores and down again, which evens out work that shrinks along a sequence.
@@ -107,18 +90,68 @@ class BlockWalk {
     return mine;
   }
 
-  __aicore__ inline int64_t OnGrid(int64_t index) const { return index & -int64_t{t_.side}; }
-  __aicore__ inline int64_t Last(const Range& range) const { return OnGrid(range.end - 1); }
+  __aicore__ inline bool ByRegion() const { return line_.is_column && t_.region_tokens; }
 
-  __aicore__ inline Range Cell(int64_t begin, int64_t count) const {
-    return {begin, Lesser<int64_t>(begin + t_.side, count)};
+  // Fills in what the part's blocks have in common.
+  __aicore__ inline void Open(const Area& part) {
+    const Range &queries = part.queries, &keys = keys_left_ = part.keys;
+    Block& b = block_;
+    b.sequence = line_.sequence;
+    b.head = line_.head;
+    b.key_head = line_.key_head;
+    b.query = queries.begin;
+    b.rows = Length(queries);
+    b.to_queries = !line_.is_column;
+    b.to_keys = line_.is_column || t_.sharing != Sharing::kByLine;
+    for (uint32_t map = 0; map < 2; ++map) {
+      const BlockRows rows(map ? p_.mask_blocks : p_.blocks, b.sequence.query_batch,
+                           {b.head, b.head + 1}, queries);
+      (map ? b.mask_states : b.states) = rows.StatesOf(keys);
+    }
+    // Score steps may give -inf.
+    b.may_hide = HasSteps(p_.program.score) || (p_.mask_bytes && b.mask_states != kAllFull) ||
+                 (b.states == kAllPartial ? HasSteps(p_.program.mask) : b.states != kAllFull) ||
+                 keys.end - 1 - queries.begin - b.sequence.shift > p_.max_diagonal ||
+                 keys.begin - (queries.end - 1) - b.sequence.shift < p_.min_diagonal;
+  }
+
+  // The part's next keys that make one block, or none. A missing page is left out: the forward has
+  // made lse NaN, which reaches grad_query by itself.
+  __aicore__ inline Range TakeKeys() {
+    Range keys{keys_left_.begin, keys_left_.begin};
+    while (keys.end < keys_left_.end) {
+      KeyRun run = LocateKeys(p_, line_.sequence, keys.end, keys_left_.end - keys.end);
+      if (run.batch >= 0 && (!ByRegion() || OwnsRegion(run))) {
+        keys.end += run.keys;
+        // In L1, a transposed run can start only on a strip.
+        if ((p_.key_transposed || p_.value_transposed) && run.keys % kFractalCols != 0) break;
+      } else if (attention::IsEmpty(keys)) {
+        keys.begin = keys.end += run.keys;
+      } else {
+        break;
+      }
+    }
+    keys_left_.begin = keys.end;
+    return keys;
+  }
+
+  // Of the run's first key. The run is shortened to that region.
+  __aicore__ inline bool OwnsRegion(KeyRun& run) const {
+    const int64_t token = run.batch * p_.key_tokens + run.token, region = token / t_.region_tokens;
+    run.keys = Lesser<int64_t>(run.keys, (region + 1) * t_.region_tokens - token);
+    return (region * p_.key_heads + line_.key_head) % cores_ == core_;
   }
 
   const Tiling& t_;
   const Problem& p_;
-  Worker& worker_;
   int64_t cores_, core_, turn_ = 0;
+  LineWalk lines_;
+  const Line& line_;
+  PartWalk parts_;
+  Shares shares_;
+  bool has_turn_ = false;
   Block block_{};
+  Range keys_left_{0, 0};
 };
 
 }  // namespace ascend_ops::attention::backward
