@@ -1,10 +1,11 @@
 """PyTorch operators for Atlas NPUs and CPUs. Importing the package registers torch.ops.ascend.*."""
 
 from . import _early, _versions, flash_attn, jit, sim  # noqa: F401  (the first two precede torch)
-from ._attention.flash import flash_attention
-from ._attention.flex import flex_attention
+from ._attention.frontends.flex import flex_attention
+from ._attention.frontends.ring import ring_attention
+from ._attention.frontends.sdpa import flash_attention
 from ._attention.merge import finalize_attention, merge_attention
-from ._attention.ring import ring_attention
+from ._attention.slow_path import SlowPathWarning
 from ._integrations.transformers import register_transformers_attention
 from ._pows import pows
 from ._reduce.argmax import argmax
@@ -31,6 +32,7 @@ from ._sparse.linear import Sparse4to2Linear
 __version__ = "0.2.0"
 
 __all__ = [
+    "SlowPathWarning",
     "SoftmaxStep",
     "SoftmaxStepWithTileMax",
     "Sparse4to2Linear",

@@ -248,6 +248,11 @@ def check_problem(problem, device="cpu", gradients=("query", "key", "value", "si
     actual = results(run, to_device(problem, device), gradients)
     exact = results(formula, problem, gradients, torch.float64)
     plain = results(lambda p: formula(p, dtype), problem, gradients) if dtype.itemsize == 2 else {}
+    assert_within_bounds(actual, exact, plain, dtype, describe(problem))
+
+
+def assert_within_bounds(actual, exact, plain, dtype, description):
+    """Each is a dict of `results`. `plain` is empty unless dtype has 16 bits."""
     for name, expected in exact.items():
         finite = expected.nan_to_num(0, 0, 0)
         size = float(finite.abs().max()) if finite.numel() else 0
@@ -262,7 +267,7 @@ def check_problem(problem, device="cpu", gradients=("query", "key", "value", "si
             rtol=0,
             atol=tolerance,
             equal_nan=True,
-            msg=lambda text, name=name: f"{name}: {text}\n{describe(problem)}",
+            msg=lambda text, name=name: f"{name}: {text}\n{description}",
         )
 
 

@@ -11,7 +11,7 @@ import torch.multiprocessing as mp
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_ascend_ops import ring_attention, sim, use_backend
-from torch_ascend_ops._attention import ring
+from torch_ascend_ops._attention.frontends import ring
 
 from .oracle import assert_matches, oracle, qkv
 

@@ -1,1 +1,1 @@
-"""Attention: the fused op, the tiled loop, and the functions over them."""
+"""Attention, in layers: frontends over the op, and the op over its kernels and its reference."""

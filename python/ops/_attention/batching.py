@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from .._runtime.operator import Call, Operator, batch_first
-from .problem import NAMES, Problem
 
 # The arguments with a row for each batch entry. Of the first two, one row may serve all.
 _BROADCAST = ("mask", "alibi_slopes")
 _BY_ENTRY = (
     *_BROADCAST,
     *("query", "key", "value", "key_begins", "key_ends", "dropout_seeds"),
-    *("out", "lse", "grad_out", "grad_lse"),
+    *("out", "lse", "grad_out", "grad_lse", "weight_sums"),
 )
 
 
@@ -43,24 +42,26 @@ def vmap_rule(operator: Operator, size: int, dims: Call, call: Call, results: in
     return *unfolded, *outputs[results:]
 
 
-def _folds(dims: Call, entry: Call) -> bool:
+def _folds(dims: Call, p: Call) -> bool:
     """Whether vmap's axis can join the batch axis, without repeating keys or a mask."""
-    p = Problem(*entry[: len(NAMES)])
-    if dims.sinks is not None or any(getattr(entry, f"{x}_grad", 0) for x in ("mask", "alibi")):
+    if dims.sinks is not None or any(getattr(p, f"{x}_grad", 0) for x in ("mask", "alibi")):
         return False
-    if not (p.query_bounds is None and p.key_bounds is None and p.block_table is None):
+    if p.captured or not (p.query_bounds is p.key_bounds is p.block_table is p.blocks is None):
         return False
     mask_folds = p.mask is None or (dims.mask is None) == (p.mask.shape[0] == 1)
-    return p.sequences == 1 or (mask_folds and dims.key is not None and dims.value is not None)
+    return p.query.shape[0] == 1 or (mask_folds and dims.key is not None and dims.value is not None)
 
 
 def _entry(dims: Call, call: Call, index: int | None) -> Call:
     """The arguments of one mapped call. Without an index, stand-ins of their shapes."""
 
-    def pick(tensor: Tensor, dim: int) -> Tensor:
+    def pick(value: Any, dim: Any) -> Any:
+        if isinstance(dim, list):
+            return list(map(pick, value, dim))
+        if dim is None:
+            return value
         if index is None:
-            return tensor.new_empty(tensor.shape[:dim] + tensor.shape[dim + 1 :])
-        return tensor.select(dim, index)
+            return value.new_empty(value.shape[:dim] + value.shape[dim + 1 :])
+        return value.select(dim, index)
 
-    pairs = zip(call, dims, strict=True)
-    return call._make(value if dim is None else pick(value, dim) for value, dim in pairs)
+    return call._make(map(pick, call, dims))

@@ -23,16 +23,17 @@ class _Append(Operator):
     A sequence may use the slots from `begins` to `limit`. With one that breaks that rule or needs a
     page that does not exist, a CPU cache is left alone, and the call raises. On a card that
     sequence alone is not written, and its length becomes -1, for which attention gives NaN.
+    Attention will read at most `reach` of the slots before `lengths`, and earlier pages may be gone.
     """
 
     schema = (
         "_append_to_cache_(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, "
-        "Tensor lengths, Tensor? begins, Tensor? table, SymInt limit) -> Tensor"
+        "Tensor lengths, Tensor? begins, Tensor? table, SymInt limit, SymInt? reach=None) -> Tensor"
     )
     differentiable = False
 
     def check(self, call: Call) -> None:
-        """flash_attn_with_kvcache has."""
+        """The only caller, flash_attn_with_kvcache, has checked the arguments."""
 
     def check_addresses(self, call: Call) -> None:
         k_cache, v_cache = call[:2]
@@ -58,7 +59,7 @@ class _Append(Operator):
 
 
 def append(call: Call, trusted: bool) -> Tensor:
-    k_cache, v_cache, k, v, lengths, begins, table, limit = call
+    k_cache, v_cache, k, v, lengths, begins, table, limit = call[:8]
     (count, tokens), (pages, size) = k.shape[:2], k_cache.shape[:2]
     ends = lengths + tokens
     if not (count and tokens and pages and limit > 0):
@@ -96,5 +97,6 @@ def _check_room(call: Call) -> None:
                 f"{begin} and {length} for sequence {sequence}"
             )
     if call.table is not None:
-        spans = [(begin, length + tokens) for begin, length in zip(begins, lengths, strict=True)]
-        check_pages(call.table.tolist(), spans, call.k_cache.shape[1], call.k_cache.shape[0])
+        reach = call.limit if call.reach is None else max(call.reach, 0)
+        spans = [(max(b, n - reach), n + tokens) for b, n in zip(begins, lengths, strict=True)]
+        check_pages(call.table, spans, call.k_cache.transpose(1, 2))

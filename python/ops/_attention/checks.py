@@ -11,10 +11,12 @@ from torch import Tensor
 
 from .._runtime.checks import FLOATS, check_dtype, compute_dtype
 from .problem import Problem
+from .program.graph import BOOL, FLOAT, INT32, INT64, parse
 
 OP = "fused_attention"
 MAX_TOKENS = 1 << 30  # kMaxAttentionTokens
 _INDEX = (torch.int32,)
+_CAPTURED = {BOOL: (torch.bool,), INT32: _INDEX, INT64: (torch.int64,), FLOAT: FLOATS}
 
 
 def check_problem(p: Problem) -> None:
@@ -22,7 +24,7 @@ def check_problem(p: Problem) -> None:
     query, key, value = p.query, p.key, p.value
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
-        raise shape_error(OP, "query, key and value must be [batch, heads, tokens, width]", *p.qkv)
+        raise shape_error(OP, "query, key and value must be [batch, heads, tokens, width]", *p[:3])
     dtype = query.dtype
     if not (dtype in FLOATS and key.dtype is value.dtype is dtype):
         check_dtype(OP, "query", query, FLOATS)
@@ -36,16 +38,18 @@ def check_problem(p: Problem) -> None:
     if heads % key_heads if key_heads else heads:
         raise shape_error(OP, "key's heads must divide query's", query, key, value)
 
-    if p.ragged:
+    if p.is_ragged():
         _check_ranges(p)
     elif key_batch != batch:
         raise shape_error(OP, "query and key must have one batch size", query, key, value)
     if p.mask is not None:
-        _check_broadcast("mask", p.mask, p, (batch, heads, tokens, p.slots), (torch.bool, *FLOATS))
+        _check_broadcast(
+            "mask", p.mask, p, (batch, heads, tokens, p.slots()), (torch.bool, *FLOATS)
+        )
     if p.sinks is not None:
         check_shape(OP, "sinks", p.sinks, query, (heads,))
     if p.alibi_slopes is not None:
-        _check_broadcast("alibi_slopes", p.alibi_slopes, p, (p.sequences, heads), FLOATS)
+        _check_broadcast("alibi_slopes", p.alibi_slopes, p, (p.sequences(), heads), FLOATS)
     if p.scale is not None and not -math.inf < p.scale < math.inf:
         raise ValueError(f"{OP}: scale must be finite, got {p.scale}")
     if p.softcap is not None and not 0 < p.softcap < math.inf:
@@ -55,42 +59,39 @@ def check_problem(p: Problem) -> None:
         check_probability(OP, p.dropout_p)
     elif p.dropout_p:
         raise ValueError(f"{OP}: dropout_p={p.dropout_p} needs dropout_seeds")
+    if p.program or p.captured:
+        _check_program(p)
+    if p.blocks is not None:
+        _check_blocks(p)
 
 
-def check_backward(
-    p: Problem,
-    out: Tensor,
-    lse: Tensor,
-    backend: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    mask_grad: bool,
-    alibi_grad: bool,
-) -> None:
+def check_backward(p: Problem, call: Any) -> None:
     check_problem(p)
     op, query, rows = f"{OP}_backward", p.query, tuple(p.query.shape[:3])
-    for name, tensor in (("out", out), ("grad_out", grad_out)):
-        check_shape(op, name, tensor, query, (*rows, p.value.shape[3]), (query.dtype,))
-    for name, statistic in (("lse", lse), ("grad_lse", grad_lse)):
-        if statistic is not None:
+    for name in ("out", "grad_out"):
+        check_shape(op, name, getattr(call, name), query, (*rows, p.value.shape[3]), (query.dtype,))
+    for name in ("lse", "grad_lse", "weight_sums"):
+        if (statistic := getattr(call, name)) is not None:
             check_shape(op, name, statistic, query, rows, (compute_dtype(query.dtype),))
-    if mask_grad and (p.mask is None or p.mask.dtype == torch.bool):
+    if call.mask_grad and (p.mask is None or p.mask.dtype == torch.bool):
         raise ValueError(f"{op}: mask_grad needs an additive mask")
-    if alibi_grad and p.alibi_slopes is None:
+    if call.alibi_grad and p.alibi_slopes is None:
         raise ValueError(f"{op}: alibi_grad needs alibi_slopes")
+    if not {*call.captured_grads} <= {i for i, t in enumerate(p.captured) if t.dtype in FLOATS}:
+        raise ValueError(f"{op}: captured_grads must name float tensors, got {call.captured_grads}")
 
 
 def check_size(p: Problem) -> None:
     """For real tensors alone: on a symbolic length the limit would become a guard."""
-    if p.query.shape[2] > MAX_TOKENS or p.slots > MAX_TOKENS:
+    if p.query.shape[2] > MAX_TOKENS or p.slots() > MAX_TOKENS:
         raise ValueError(
             f"{OP}: there may be at most 2^30 queries and 2^30 keys in a row, "
-            f"got {p.query.shape[2]} and {p.slots}"
+            f"got {p.query.shape[2]} and {p.slots()}"
         )
 
 
 def _check_ranges(p: Problem) -> None:
-    query, key, value = p.qkv
+    query, key, value = p[:3]
     if p.query_bounds is not None:
         check_beside(OP, "query_bounds", p.query_bounds, query, _INDEX)
         if p.query_bounds.dim() != 1 or p.query_bounds.shape[0] == 0:
@@ -98,7 +99,7 @@ def _check_ranges(p: Problem) -> None:
             raise ValueError(f"{OP}: query_bounds must have shape [sequences + 1], got {got}")
         if query.shape[0] != 1:
             raise shape_error(OP, "packed queries must have a batch of 1", query, key, value)
-    count = p.sequences
+    count = p.sequences()
     if p.key_bounds is not None:
         check_shape(OP, "key_bounds", p.key_bounds, query, (count + 1,), _INDEX)
         if not (p.key_begins is None and p.key_ends is None and p.block_table is None):
@@ -116,7 +117,42 @@ def _check_ranges(p: Problem) -> None:
             got = list(p.block_table.shape)
             raise ValueError(f"{OP}: block_table must have shape [{count}, pages], got {got}")
     elif key.shape[0] != count:
-        raise shape_error(OP, f"key must have a batch entry for each of {count} sequences", *p.qkv)
+        raise shape_error(OP, f"key must have a batch entry for each of {count} sequences", *p[:3])
+
+
+def _check_program(p: Problem) -> None:
+    reads = parse(p.program).reads()
+    if {read.value for read in reads} != {*range(len(p.captured))}:
+        raise ValueError(f"{OP}: the program must read each of {len(p.captured)} captured tensors")
+    leading, tokens, slots = (p.sequences(), p.query.shape[1]), p.query.shape[2], p.slots()
+    for read in reads:
+        name, tensor, dtypes = (
+            f"captured[{read.value}]",
+            p.captured[read.value],
+            _CAPTURED[read.type],
+        )
+        if read.op == "operand":
+            _check_broadcast(name, tensor, p, (*leading, tokens, slots), dtypes)
+        elif read.op == "diagonal":
+            _check_broadcast(name, tensor, p, (*leading, 1, tokens + slots - 1), dtypes)
+            check_shape(OP, name, tensor, p.query, (*tensor.shape[:3], tokens + slots - 1), dtypes)
+        else:
+            check_shape(OP, name, tensor, p.query, (torch.sym_max(tensor.numel(), 1),), dtypes)
+
+
+def _check_blocks(p: Problem) -> None:
+    assert p.blocks is not None
+    if p.is_ragged():
+        raise ValueError(f"{OP}: blocks excludes bounds, begins, ends and block_table")
+    sizes = p.block_queries, p.block_keys
+    if not all(1 <= size <= MAX_TOKENS for size in sizes):
+        raise ValueError(f"{OP}: a block's sides must be from 1 to 2^30, got {sizes}")
+    rows, cols = (
+        (p.query.shape[2] + sizes[0] - 1) // sizes[0],
+        (p.slots() + sizes[1] - 1) // sizes[1],
+    )
+    _check_broadcast("blocks", p.blocks, p, (*p.query.shape[:2], rows, cols), (torch.uint8,))
+    check_shape(OP, "blocks", p.blocks, p.query, (*p.blocks.shape[:2], rows, cols), (torch.uint8,))
 
 
 def _check_broadcast(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
+import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,243 +11,220 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._runtime import torch_private as private
-from .._runtime.backend import CPU_BACKENDS, choose
+from .._runtime.backend import backend_for, choose
 from .._runtime.operator import (
     Call,
     FollowsBackend,
     Operator,
     ReportsBackend,
+    TensorSlots,
+    reported_backend,
     save,
     saved_primals,
 )
 from .._runtime.registration import register
-from . import direct, native
+from . import native
 from .batching import vmap_rule
 from .checks import check_backward, check_problem, check_size
 from .flops import count_flops
-from .loop import Attended, attend, attend_backward, sinks_gradient
-from .problem import ARGUMENTS, DIFFERENTIABLE, NAMES, TENSORS, Gradients, Problem
-from .sequences import into_pages
-from .strips import cut, tile_shape
-from .tile import Mods
+from .problem import ARGUMENTS, LSE, NAMES, WEIGHT_SUM, Gradients, Problem, split_like
+from .program.registers import Unsupported
+from .reference import loop
+from .slow_path import warn_of_slow_path
 
-Outputs = tuple[Tensor, ...]
-_COUNT = len(NAMES)
-_COARSE = 1 << 14  # From here on, float32 leaves lse less than 9 bits of log(sum).
+Outputs = tuple[Any, ...]
+_FORWARD_MODE = "the kernels have no forward-mode derivative; use reverse mode"
+_HIGHER_ORDER = "the kernels have no second derivative; differentiate only once"
 
 
 class _Forward(Operator):
-    def check(self, call: Call) -> None:
-        check_problem(Problem(*call))
+    Call = Problem
+    check = staticmethod(check_problem)
 
-    def fake(self, call: Call) -> Outputs:
-        return Problem(*call).new_outputs()
+    def fake(self, p: Problem) -> Outputs:
+        return p.new_outputs()
 
-    def reference(self, call: Call) -> Outputs:
-        p = Problem(*call)
+    def reference(self, p: Problem) -> Outputs:
         check_size(p)
-        out, lse = p.new_outputs()
-        result = _by_loop(p)
-        return out.copy_(result.out), lse.copy_(result.lse)
+        outputs = p.new_outputs()
+        return tuple(map(Tensor.copy_, outputs, loop.attend(p)))
 
-    def native(self, backend: str, call: Call) -> Outputs:
-        p = Problem(*call)
-        if not native.serves(backend, p):
-            return self.in_torch(call)
-        return native.forward(backend, p)
+    def native(self, backend: str, p: Problem) -> Outputs:
+        try:
+            return self.in_torch(p) if native.is_empty(p) else native.forward(backend, p)
+        except Unsupported as cause:
+            warn_of_slow_path(backend, str(cause))
+        return self.in_torch(p)
 
 
 @register
 class FusedAttention(ReportsBackend, _Forward):
     schema = f"fused_attention({ARGUMENTS}) -> (Tensor out, Tensor lse, Tensor backend)"
 
-    def forward(self, ctx: Any, call: Call) -> Outputs:
-        outputs = self(call)
-        ctx.options = call[TENSORS:]
-        save(ctx, *call[:TENSORS], *outputs)
-        return outputs
+    def forward(self, ctx: Any, p: Problem) -> Outputs:
+        trains = torch.is_grad_enabled() and any(ctx.needs_input_grad)
+        out, statistics, backend = self(p._replace(statistics=p.statistics or trains))
+        lse = statistics[..., LSE].clone() if trains and not p.statistics else statistics
+        weight_sums = statistics[..., WEIGHT_SUM].detach() if trains else None
+        ctx.slots = TensorSlots(p)
+        save(ctx, *ctx.slots.picked(p), outputs=(out, lse, weight_sums, backend))
+        return out, lse, backend
 
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        *tensors, out, lse, backend = ctx.saved_tensors
-        p = Problem(*tensors, *ctx.options)
-        grad_out = out.new_zeros(()).expand_as(out) if grads[0] is None else grads[0]
-        mask_grad, sinks_grad, alibi_grad = ctx.needs_input_grad[3:DIFFERENTIABLE]
-        result = Gradients(
-            *torch.ops.ascend.fused_attention_backward.default(
-                *p.tensors, *p.options, out, lse, backend, grad_out, grads[1], mask_grad, alibi_grad
-            )
+    def backward(self, ctx: Any, *grads: Any) -> Outputs:
+        *tensors, out, lse, weight_sums, backend = ctx.saved_tensors
+        p, needs, (grad_out, grad_lse, _) = ctx.slots.filled(tensors), self.needs(ctx), grads
+        if p.statistics:
+            lse, grad_lse = lse[..., LSE], None if grad_lse is None else grad_lse[..., LSE]
+        if grad_out is None:
+            grad_out = out.new_zeros(()).expand_as(out)
+        numbers = [i for i, needed in enumerate(needs.captured) if needed]
+        given = out, lse, backend, grad_out, grad_lse, needs.mask, needs.alibi_slopes
+        result = attention_backward(p, *given, weight_sums=weight_sums, captured_grads=numbers)
+        parts = split_like(result.captured, [p.captured[i] for i in numbers])
+        by_number = dict(zip(numbers, parts, strict=True))
+        return Problem(
+            *result[:3],
+            mask=result.mask,
+            sinks=_sinks_gradient(p.sinks, lse, result.delta) if needs.sinks else None,
+            alibi_slopes=result.alibi_slopes,
+            captured=[by_number.get(i) for i in range(len(p.captured))],  # type: ignore[misc]
         )
-        grad_sinks = sinks_gradient(tensors[4], lse, result.delta) if sinks_grad else None
-        return *result[:3], result.mask, grad_sinks, result.alibi_slopes
 
-    def jvp(self, ctx: Any, tangents: Call) -> Any:
-        def outputs(*tensors: Any) -> Outputs:
-            p = Problem(*tensors, *ctx.options)
-            out, lse, _ = _by_loop(p, tracked=True)
+    def jvp(self, ctx: Any, tangents: Problem) -> Any:
+        def outputs(tensors: Sequence[Tensor]) -> Outputs:
+            p = ctx.slots.filled(tensors)
+            out, lse = loop.attend(p, tracked=True)
             return out.to(p.query.dtype), lse
 
-        return *_push_forward(outputs, saved_primals(ctx)[:TENSORS], tangents[:TENSORS]), None
+        *primals, _, _, _, _ = saved_primals(ctx)
+        warn_of_slow_path(backend_for(primals[0]), _FORWARD_MODE)
+        return *_push_forward(outputs, primals, ctx.slots.picked(tangents)), None
 
     def vmap(self, size: int, dims: Call, call: Call) -> Any:
-        outputs = vmap_rule(self, size, dims, call, results=2)
-        return outputs, (0, 0, None)
+        return vmap_rule(self, size, dims, call, results=2), (0, 0, None)
 
 
 @register
 class FusedAttentionBackward(FollowsBackend):
-    """A gradient that is not asked for comes back empty."""
+    """Its results are `Gradients`. `captured_grads` numbers the captured tensors that need one."""
 
     schema = (
-        f"fused_attention_backward({re.sub('=[^,]*', '', ARGUMENTS)}, Tensor out, Tensor lse, "
-        "Tensor backend, Tensor grad_out, Tensor? grad_lse, bool mask_grad, bool alibi_grad) -> "
-        "(Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor delta, Tensor grad_mask, "
-        "Tensor grad_alibi_slopes)"
+        "fused_attention_backward(Tensor out, Tensor lse, Tensor backend, Tensor grad_out, "
+        f"Tensor? grad_lse, bool mask_grad, bool alibi_grad, {ARGUMENTS}, "
+        "Tensor? weight_sums=None, int[] captured_grads=[]) -> (Tensor grad_query, "
+        "Tensor grad_key, Tensor grad_value, Tensor delta, Tensor grad_mask, "
+        "Tensor grad_alibi_slopes, Tensor grad_captured)"
     )
     differentiable = True
 
     def check(self, call: Call) -> None:
-        check_backward(Problem(*call[:_COUNT]), *call[_COUNT:])
+        check_backward(_problem(call), call)
 
     def fake(self, call: Call) -> Outputs:
-        p = Problem(*call[:_COUNT])
-        asked: Any = (p.mask, call.mask_grad), (p.alibi_slopes, call.alibi_grad)
-        return (
-            *[p.new_result(tensor, tensor.shape) for tensor in p.qkv],
-            call.lse.new_empty(call.lse.shape),
-            *[t.new_empty(t.shape) if wanted else p.query.new_empty(0) for t, wanted in asked],
-        )
+        p, likes = _problem(call), _likes(call)
+        others = [call.out.new_empty(0) if t is None else t.new_empty(t.shape) for t in likes[3:6]]
+        captured = call.lse.new_empty(sum(call.captured[i].numel() for i in call.captured_grads))
+        return *(p.new_result(tensor, tensor.shape) for tensor in p[:3]), *others, captured
 
     def reference(self, call: Call) -> Outputs:
-        with _as_the_forward(call):
-            return self._stored(call, _gradients_by_loop(_sharpened(call)))
-
-    def native(self, backend: str, call: Call) -> Outputs:
-        p = Problem(*call[:_COUNT])
-        if call.mask_grad or call.alibi_grad or not native.serves(backend, p):
-            return self.in_torch(call)
-        with _as_the_forward(call):
-            call = _sharpened(call)
-        grads = native.backward(backend, p, call.out, call.lse, call.grad_out, call.grad_lse)
-        if p.block_table is None:
-            return *grads[:4], p.query.new_empty(0), p.query.new_empty(0)
-        return self._stored(call, _in_pages(p, grads))
-
-    def _stored(self, call: Call, grads: Gradients) -> Outputs:
+        with choose(reported_backend(call)):
+            grads = loop.attend_backward(_problem(call), call)
         pairs = zip(self.fake(call), grads, strict=True)
         return tuple(output if grad is None else output.copy_(grad) for output, grad in pairs)
 
+    def native(self, backend: str, call: Call) -> Outputs:
+        p = _problem(call)
+        try:
+            if not native.is_empty(p):
+                return _typed(call, native.backward(backend, p, call))
+        except Unsupported as cause:
+            warn_of_slow_path(backend, str(cause))
+        return self.in_torch(call)
+
     def forward(self, ctx: Any, call: Call) -> Outputs:
-        given = {name: t for name, t in call._asdict().items() if isinstance(t, Tensor)}
-        ctx.names, ctx.rest = list(given), call._replace(**dict.fromkeys(given))
-        save(ctx, *given.values())
+        ctx.slots = TensorSlots(call)
+        save(ctx, *ctx.slots.picked(call))
         return self(call)
 
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        call = ctx.rest._replace(**dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
-        needed = zip(call._fields, call, ctx.needs_input_grad, strict=False)
-        inputs = {name: tensor for name, tensor, need in needed if need}
+    def backward(self, ctx: Any, *grads: Any) -> Outputs:
+        tensors, needs = ctx.saved_tensors, ctx.slots.picked(self.needs(ctx))
         used = [i for i, grad in enumerate(grads) if grad is not None]
 
-        def outputs(inputs: dict[str, Tensor]) -> list[Tensor]:
-            results = _tracked_gradients(call._replace(**inputs))
+        def outputs(inputs: dict[int, Tensor]) -> list[Tensor]:
+            call = ctx.slots.filled([inputs.get(i, tensor) for i, tensor in enumerate(tensors)])
+            results = _tracked_gradients(call)
             return [results[i] for i in used]
 
-        with _as_the_forward(call):
+        backend = reported_backend(ctx.slots.filled(tensors))
+        warn_of_slow_path(backend, _HIGHER_ORDER)
+        with choose(backend), private.no_autocast():
+            inputs = {i: tensor for i, tensor in enumerate(tensors) if needs[i]}
             (results,) = torch.func.vjp(outputs, inputs)[1]([grads[i] for i in used])
-        return tuple(map(results.get, call._fields))
+        return ctx.slots.filled([results.get(i) for i in range(len(tensors))])
 
     def jvp(self, ctx: Any, tangents: Call) -> Any:
-        def outputs(*tensors: Any) -> Outputs:
-            return _tracked_gradients(
-                ctx.rest._replace(**dict(zip(ctx.names, tensors, strict=True)))
-            )
+        def outputs(tensors: Sequence[Tensor]) -> Outputs:
+            return _tracked_gradients(ctx.slots.filled(tensors))
 
-        return _push_forward(outputs, saved_primals(ctx), [getattr(tangents, n) for n in ctx.names])
+        primals = saved_primals(ctx)
+        warn_of_slow_path(backend_for(primals[0]), _FORWARD_MODE)
+        return _push_forward(outputs, primals, ctx.slots.picked(tangents))
 
     def vmap(self, size: int, dims: Call, call: Call) -> Any:
-        return vmap_rule(self, size, dims, call, results=6), 0
-
-
-count_flops("fused_attention", per_key_column=1, per_value_column=1)
-count_flops("fused_attention_backward", per_key_column=3, per_value_column=2)
+        return vmap_rule(self, size, dims, call, results=7), 0
 
 
 def fused_attention(p: Problem) -> tuple[Tensor, Tensor]:
     """out and lse."""
-    given = p.tensors
-    tensors = [t for t in given if t is not None]
-    if direct.is_open(tensors):
-        options = *[t is None for t in given], p.options
-        if (results := direct.attend(tensors, options, lambda: p)) is not None:
-            return results
-    out, lse, _ = torch.ops.ascend.fused_attention.default(*given, *p.options)
-    return out, lse
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.ascend.fused_attention.default(*p)[:2]
+    return FusedAttention.run(p)[:2]
 
 
-def _as_the_forward(call: Call) -> AbstractContextManager[None]:
-    """Runs the loop's softmax steps on the backend that the forward reported."""
-    known = call.backend.is_cpu and private.has_values(call.backend)
-    return choose(CPU_BACKENDS[int(call.backend)] if known else "npu")
+def attention_backward(p: Problem, *given: Any, **options: Any) -> Gradients:
+    """`given` are the backward op's arguments that come before the problem's."""
+    return Gradients(*torch.ops.ascend.fused_attention_backward.default(*given, *p, **options))
 
 
-def _by_loop(p: Problem, tracked: bool = False) -> Attended:
-    with private.no_autocast():
-        return attend(p, cut(p, tile_shape(p)), Mods(tracked=tracked))
+def _problem(call: Sequence[Any]) -> Problem:
+    return Problem(*call[7 : 7 + len(NAMES)])
 
 
-def _gradients_by_loop(call: Call, tracked: bool = False) -> Gradients:
-    p = Problem(*call[:_COUNT])
-    given = call.out, call.lse, call.grad_out, call.grad_lse, call.mask_grad, call.alibi_grad
-    with private.no_autocast():
-        grads, _ = attend_backward(p, cut(p, tile_shape(p)), Mods(tracked=tracked), *given)
-    return _in_pages(p, grads)
+def _likes(call: Call) -> list[Any]:
+    """A tensor of each result's type, or None if it is not asked for."""
+    mask = call.mask if call.mask_grad else None
+    slopes = call.alibi_slopes if call.alibi_grad else None
+    return [call.query, call.key, call.value, call.lse, mask, slopes, call.lse]
+
+
+def _typed(call: Call, grads: Sequence[Tensor | None]) -> Outputs:
+    return tuple(
+        (call.out if like is None else like).new_empty(0) if grad is None else grad.to(like.dtype)
+        for grad, like in zip(grads, _likes(call), strict=True)
+    )
 
 
 def _tracked_gradients(call: Call) -> Outputs:
-    """The backward op, in steps that autograd can follow."""
-    grads = _gradients_by_loop(_sharpened(call, tracked=True), tracked=True)
-    likes = call.query, call.key, call.value, call.lse, call.mask, call.alibi_slopes
-    return tuple(
-        call.query.new_empty(0) if grad is None else grad.to(like.dtype)
-        for grad, like in zip(grads, likes, strict=True)
-    )
+    return _typed(call, loop.attend_backward(_problem(call), call, tracked=True))
 
 
-def _in_pages(p: Problem, grads: Gradients) -> Gradients:
-    if p.block_table is None:
-        return grads
-    return grads._replace(
-        key=into_pages(grads.key, p.block_table, p.key),
-        value=into_pages(grads.value, p.block_table, p.value),
-    )
-
-
-def _sharpened(call: Call, tracked: bool = False) -> Call:
-    """Makes up for an lse so large that exp(score - lse) no longer sums to 1.
-
-    A row that is masked with the lowest float has one. Looking for it makes a card wait, so there
-    it is done only with an additive mask.
-    """
-    additive = call.mask is not None and call.mask.is_floating_point()
-    if not (additive or call.lse.is_cpu):
-        return call
-    coarse = call.lse.nan_to_num(0, 0, 0).abs() > _COARSE
-    if not (tracked or coarse.any()):
-        return call
-    weight_sum = _by_loop(Problem(*call[:_COUNT])).weight_sum.masked_fill(~coarse, 1).clamp(min=1)
-    return call._replace(
-        grad_out=(call.grad_out / weight_sum[..., None]).to(call.grad_out.dtype),
-        grad_lse=None if call.grad_lse is None else call.grad_lse / weight_sum,
-    )
+def _sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    weights = (sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf)).exp()
+    return -(weights * delta).sum((0, 2))
 
 
 def _push_forward(
-    function: Callable[..., Outputs], primals: Sequence[Any], tangents: Sequence[Any]
+    function: Callable[[Sequence[Tensor]], Outputs], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> Outputs:
     """The tangents of `function`'s outputs, at the level of forward mode that is asking."""
     duals = [
         primal if tangent is None else private.dual(primal, tangent)
         for primal, tangent in zip(primals, tangents, strict=True)
     ]
-    results = map(forward_ad.unpack_dual, function(*duals))
+    with private.no_autocast():
+        results = map(forward_ad.unpack_dual, function(duals))
     return tuple(torch.zeros_like(y) if tangent is None else tangent for y, tangent in results)
+
+
+count_flops("fused_attention", lambda args: Problem(*args), key_products=1, value_products=1)
+count_flops("fused_attention_backward", _problem, key_products=3, value_products=2)

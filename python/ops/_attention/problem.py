@@ -1,35 +1,29 @@
-"""The arguments of torch.ops.ascend.fused_attention. csrc/api/attention.h gives their meaning."""
-
-from __future__ import annotations
+"""The one definition of an attention call. csrc/api/attention.h gives the fields' meaning."""
 
 import math
-from dataclasses import dataclass, fields
+import typing
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._runtime.checks import compute_dtype
+from .._runtime.layout import empty
 
-ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask=None, Tensor? sinks=None, "
-    "Tensor? alibi_slopes=None, Tensor? query_bounds=None, Tensor? key_bounds=None, "
-    "Tensor? key_begins=None, Tensor? key_ends=None, Tensor? block_table=None, "
-    "Tensor? dropout_seeds=None, float? scale=None, SymInt? min_diagonal=None, "
-    "SymInt? max_diagonal=None, bool align_ends=False, bool tokens_first=False, "
-    "float? softcap=None, SymInt alibi_diagonal=0, float dropout_p=0.0, bool deterministic=False"
-)
-DIFFERENTIABLE = 6  # The leading arguments that have gradients.
-TENSORS = 12  # The leading arguments that are tensors.
+HIDDEN, PARTIAL, FULL = 0, 1, 2  # AttentionBlockState
+LSE, MAX_SCORE, WEIGHT_SUM = range(3)  # Along the last axis of the statistics.
 
 
-@dataclass
-class Problem:
-    """In the order of ARGUMENTS. It is no named tuple, of which torch 2.7 traces too little."""
+class Problem(NamedTuple):
+    """The arguments of torch.ops.ascend.fused_attention. Stored programs rely on their order.
+
+    It has methods and no properties, which torch 2.7 cannot trace on a named tuple.
+    """
 
     query: Tensor  # [sequences or 1, heads, tokens, width]
     key: Tensor  # [sequences, 1 or pages, key heads, tokens, width]
     value: Tensor
-    mask: Tensor | None = None  # broadcasts to [query's batch, heads, query's tokens, slots]
+    mask: Tensor | None = None  # Broadcasts to [query's batch, heads, query's tokens, slots].
     sinks: Tensor | None = None  # [heads]
     alibi_slopes: Tensor | None = None  # [sequences or 1, heads]
     query_bounds: Tensor | None = None
@@ -47,88 +41,99 @@ class Problem:
     alibi_diagonal: int = 0
     dropout_p: float = 0.0
     deterministic: bool = False
+    captured: Sequence[Tensor] = ()  # What the program reads.
+    program: str = ""  # A program/graph.py Program, as text.
+    blocks: Tensor | None = None  # uint8 [sequences or 1, heads or 1, rows, columns] of states.
+    block_queries: int = 128
+    block_keys: int = 128
+    keep_layout: bool = False  # Whether each result's axes lie in the order of its input's.
+    statistics: bool = False  # Whether lse has a last axis of LSE, MAX_SCORE and WEIGHT_SUM.
 
-    @property
-    def tensors(self) -> tuple[Any, ...]:
-        return (
-            self.query, self.key, self.value, self.mask, self.sinks, self.alibi_slopes,
-            self.query_bounds, self.key_bounds, self.key_begins, self.key_ends, self.block_table,
-            self.dropout_seeds,
-        )  # fmt: skip
+    def replace(self, **changes: Any) -> "Problem":
+        return Problem(**{**dict(zip(NAMES, self, strict=True)), **changes})
 
-    @property
-    def options(self) -> tuple[Any, ...]:
-        return (
-            self.scale, self.min_diagonal, self.max_diagonal, self.align_ends, self.tokens_first,
-            self.softcap, self.alibi_diagonal, self.dropout_p, self.deterministic,
-        )  # fmt: skip
-
-    @property
-    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.query, self.key, self.value
-
-    @property
     def sequences(self) -> int:
         return self.query.shape[0] if self.query_bounds is None else self.query_bounds.shape[0] - 1
 
-    @property
     def slots(self) -> int:
         """The length of a row of keys."""
         pages = 1 if self.block_table is None else self.block_table.shape[1]
         return pages * self.key.shape[2]
 
-    @property
     def groups(self) -> int:
         """How many query heads share a key head."""
         return self.query.shape[1] // self.key.shape[1] if self.query.shape[1] else 1
 
-    @property
-    def ragged(self) -> bool:
+    def is_ragged(self) -> bool:
         """Whether tensors say where the sequences lie."""
-        return not (
-            self.query_bounds is None
-            and self.key_bounds is None
-            and self.key_begins is None
-            and self.key_ends is None
-            and self.block_table is None
-        )
+        ranges = self.query_bounds is self.key_bounds is self.key_begins is self.key_ends is None
+        return not (ranges and self.block_table is None)
 
-    @property
     def score_scale(self) -> float:
         return 1 / math.sqrt(self.query.shape[3] or 1) if self.scale is None else self.scale
 
-    def with_tensors(self, *tensors: Any) -> Problem:
-        """With other values for the leading arguments."""
-        return Problem(*tensors, *self.tensors[len(tensors) :], *self.options)
-
-    def replace(self, **changes: Any) -> Problem:
-        values = self.tensors + self.options
-        return Problem(**{**dict(zip(NAMES, values, strict=True)), **changes})
-
     def new_outputs(self) -> tuple[Tensor, Tensor]:
-        """out and lse, uninitialised."""
+        """out and lse, uninitialised. Each of the statistics is contiguous."""
         query = self.query
-        rows = query.shape[:3]
-        lse = query.new_empty(rows, dtype=compute_dtype(query.dtype))
-        return self.new_result(query, (*rows, self.value.shape[3])), lse
+        batch, heads, tokens, _ = query.shape
+        out = self.new_result(query, (batch, heads, tokens, self.value.shape[3]))
+        if not self.statistics:
+            return out, empty(query, (batch, heads, tokens), compute_dtype(query.dtype))
+        strides = heads * tokens, tokens, 1, batch * heads * tokens
+        shape = batch, heads, tokens, 3
+        return out, query.new_empty_strided(shape, strides, dtype=compute_dtype(query.dtype))
 
-    def new_result(self, like: Tensor, shape: Any) -> Tensor:
+    def new_result(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         """An uninitialised [batch, heads, tokens, width] in the layout that was asked for."""
-        if not self.tokens_first:
-            return like.new_empty(shape)
-        _, heads, tokens, width = shape
-        return like.new_empty_strided(shape, (tokens * heads * width, width, heads * width, 1))
-
-
-NAMES = tuple(field.name for field in fields(Problem))
+        if self.tokens_first:
+            inner_first = [1, 2, 0]
+        elif self.keep_layout and all(like.stride()):
+            inner_first = sorted((2, 1, 0), key=like.stride)
+        else:
+            return empty(like, shape, like.dtype)
+        strides, span = [0, 0, 0, 1], shape[3]
+        for axis in inner_first:
+            strides[axis], span = span, span * shape[axis]
+        return like.new_empty_strided(shape, strides)
 
 
 class Gradients(NamedTuple):
-    """With a block table, key and value are rows of slots until `into_pages` has added them up."""
+    """The results of the backward op. One that was not asked for has no elements."""
 
     query: Tensor
     key: Tensor
     value: Tensor
-    delta: Tensor  # grad_out . out - grad_lse, from which the sinks' gradient follows
-    mask: Tensor | None = None
-    alibi_slopes: Tensor | None = None
+    delta: Tensor  # grad_out . out - grad_lse, from which the sinks' gradient follows.
+    mask: Tensor
+    alibi_slopes: Tensor
+    captured: Tensor  # Their gradients in float32 or wider, flattened and joined.
+
+
+def split_like(joined: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of `Gradients.captured`, in the shapes of those tensors."""
+    parts = joined.split([tensor.numel() for tensor in tensors]) if tensors else ()
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+NAMES = Problem._fields
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Sequence[Tensor]: "Tensor[]?",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    str: "str",
+}
+
+
+def _declaration(name: str, kind: Any) -> str:
+    if name not in Problem._field_defaults:
+        return f"{_SCHEMA_TYPES[kind]} {name}"
+    default = Problem._field_defaults[name]  # A schema's list of tensors cannot default to empty.
+    return f"{_SCHEMA_TYPES[kind]} {name}={None if default == () else default!r}"
+
+
+ARGUMENTS = ", ".join(_declaration(*field) for field in typing.get_type_hints(Problem).items())

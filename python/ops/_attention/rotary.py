@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .tile import widen
+from .._runtime.checks import widen
 
 
 def rotate(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._runtime.checks import compute_dtype
 from .._runtime.torch_private import transform_active
 from .checks import OP
 from .problem import Problem
@@ -18,37 +18,49 @@ Span = tuple[int, int]
 
 def read_spans(p: Problem) -> tuple[list[Span], list[Span]]:
     """The tokens of each sequence's queries, and the slots of its keys."""
-    count, tokens, slots = p.sequences, p.query.shape[2], p.slots
+    count, tokens, slots = p.sequences(), p.query.shape[2], p.slots()
     if p.query_bounds is None:
         queries = [(0, tokens)] * count
     else:
-        queries = _checked(list(pairwise(to_list(p.query_bounds))), tokens, "queries")
+        queries = _checked(list(pairwise(_to_list(p.query_bounds))), tokens, "queries")
     if p.key_bounds is None:
-        begins = [0] * count if p.key_begins is None else to_list(p.key_begins)
-        ends = [slots] * count if p.key_ends is None else to_list(p.key_ends)
+        begins = [0] * count if p.key_begins is None else _to_list(p.key_begins)
+        ends = [slots] * count if p.key_ends is None else _to_list(p.key_ends)
         keys = list(zip(begins, ends, strict=True))
     else:
-        keys = list(pairwise(to_list(p.key_bounds)))
+        keys = list(pairwise(_to_list(p.key_bounds)))
     _checked(keys, slots, "keys")
     if p.block_table is not None:
-        check_pages(to_list(p.block_table), keys, p.key.shape[2], p.key.shape[0])
+        seen = [_within_diagonals(p, *spans) for spans in zip(queries, keys, strict=True)]
+        check_pages(p.block_table, seen, p.key)
     return queries, keys
 
 
-def into_pages(rows: Tensor, table: Tensor, pages: Tensor) -> Tensor:
-    """Adds gradients [sequences, heads, slots, width] into the pages that the slots stand for."""
-    count, heads, size, width = pages.shape
-    total = rows.new_zeros(pages.shape, dtype=compute_dtype(rows.dtype))
-    if not count:
-        return total
-    parts = rows.reshape(table.shape[0], heads, table.shape[1], size, width).transpose(1, 2)
-    # An entry that no sequence uses may be wild. Its gradient is 0, so any page can take it.
-    return total.index_add(0, table.flatten().clamp(0, count - 1), parts.flatten(0, 1).to(total))
+def check_pages(table: Tensor, spans: list[Span], cache: Tensor) -> None:
+    """That the slots of these spans lie in pages of `cache`, [pages, heads, page size, width]."""
+    count, size = cache.shape[0], cache.shape[2]
+    rows = np.array(_to_list(table)) if transform_active() else table.numpy(force=True)
+    for sequence, (begin, end) in enumerate(spans):
+        used = rows[sequence, begin // size : (end - 1) // size + 1].tolist() if begin < end else []
+        if used and not 0 <= min(used) <= max(used) < count:
+            wild = next(page for page in used if not 0 <= page < count)
+            raise ValueError(
+                f"{OP}: a block table or cache_batch_idx must hold numbers from 0 to {count - 1}, "
+                f"got {wild} for sequence {sequence}"
+            )
 
 
-def to_list(tensor: Tensor) -> list[Any]:
+def _within_diagonals(p: Problem, queries: Span, keys: Span) -> Span:
+    (top, bottom), (begin, end) = queries, keys
+    origin = end - bottom if p.align_ends else begin - top
+    first = begin if p.min_diagonal is None else max(begin, top + origin + p.min_diagonal)
+    stop = end if p.max_diagonal is None else min(end, bottom + origin + p.max_diagonal)
+    return first, stop if top < bottom else first
+
+
+def _to_list(tensor: Tensor) -> list[Any]:
     if transform_active():  # Its wrappers have no storage for tolist to read.
-        return [to_list(item) if item.dim() else int(item) for item in torch.unbind(tensor)]
+        return [_to_list(item) if item.dim() else int(item) for item in torch.unbind(tensor)]
     return tensor.tolist()
 
 
@@ -60,14 +72,3 @@ def _checked(spans: list[Span], size: int, what: str) -> list[Span]:
                 f"got {begin} to {end} for sequence {sequence}"
             )
     return spans
-
-
-def check_pages(table: list[list[int]], spans: list[Span], size: int, count: int) -> None:
-    for sequence, (row, (begin, end)) in enumerate(zip(table, spans, strict=True)):
-        used = row[begin // size : (end - 1) // size + 1] if begin < end else []
-        if used and not 0 <= min(used) <= max(used) < count:
-            wild = next(page for page in used if not 0 <= page < count)
-            raise ValueError(
-                f"{OP}: a block table or cache_batch_idx must hold numbers from 0 to {count - 1}, "
-                f"got {wild} for sequence {sequence}"
-            )

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._attention.flash import flash_attention
+from .._attention.frontends.sdpa import flash_attention
 from ..flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from .case import Case, make_case
 

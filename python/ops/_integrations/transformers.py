@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention.flash import flash_attention
-from .._attention.inputs import dropout_options, prepare
+from .._attention.frontends.inputs import dropout_options, prepare
+from .._attention.frontends.sdpa import flash_attention
 from .._attention.ops import fused_attention
 from .._attention.problem import Problem
 from .transformers_mask import LazyMask, Visible, make_mask
@@ -155,7 +155,7 @@ def _attend(p: Problem, visible: Visible, bias: Tensor | None) -> Tensor:
     batch, heads, tokens, _ = p.query.shape
     first, last, align_ends, begins, ends, bounds, mask = visible
     if bounds is not None:
-        p = p.with_tensors(*[t.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for t in p.qkv])
+        p = Problem(*[t.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for t in p[:3]], *p[3:])
     if p.dropout_p:
         p = p.replace(**dropout_options(_NAME, p.dropout_p, p.query))
     p = p.replace(

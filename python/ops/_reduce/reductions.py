@@ -149,7 +149,7 @@ class _Extreme(_Reduce):
 
     def forward(self, ctx: Any, call: Call) -> Tensor:
         out = super().forward(ctx, call)
-        save(ctx, call.x, out)
+        save(ctx, call.x, outputs=[out])
         return out
 
 

@@ -31,3 +31,7 @@ def check_devices(op: str, call: Any) -> None:
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which floating-point data of `dtype` is computed."""
     return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(compute_dtype(tensor.dtype))

@@ -63,6 +63,16 @@ def as_rows(x: Tensor) -> tuple[Tensor, int]:
     return (x.contiguous(), x.shape[-1]) if pitch is None else (x, pitch)
 
 
+def with_adjacent_columns(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """If that takes a copy, what was expanded along the outer axes stays expanded."""
+    strides = tensor.stride()
+    if (strides[-1] == 1 or tensor.shape[-1] == 1) and (dtype is None or dtype is tensor.dtype):
+        return tensor
+    stored = tensor[tuple(slice(None) if stride else slice(1) for stride in strides[:-1])]
+    copy = stored.to(dtype or tensor.dtype, memory_format=torch.contiguous_format, copy=True)
+    return copy.expand(tensor.shape)
+
+
 def lie_apart(tensors: Iterable[Tensor]) -> bool:
     """A quick proof that nothing overlaps: each is contiguous, and ends before the next starts."""
     end = 0

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from . import torch_private as private
-from .backend import CPU_BACKENDS
+from .backend import CPU_BACKENDS, backend_for
 
 # A named tuple of all of an op's arguments, with the names and defaults of its schema.
 Call = Any
+TENSOR_LIST = "Optional[List[Tensor]]"
 
 
 class Operator:
@@ -25,7 +26,12 @@ class Operator:
     schema: ClassVar[str]
     differentiable: ClassVar[bool] = True  # False if every output is an integer.
 
-    check: Callable[[Call], None]
+    Call: Any
+    """The named tuple of its arguments. By default it is made from the schema."""
+    run: ClassVar[Callable[[Any], Any]]
+    """Calls the op. Registering sets it."""
+
+    check: Callable[[Any], None]
     """Raises on bad arguments. It runs on every backend and on fake tensors, all on one device."""
     check_addresses: Callable[[Call], None]
     """For an op that writes its inputs, the checks that need real tensors."""
@@ -40,10 +46,18 @@ class Operator:
 
     def __init__(self, op: Any) -> None:
         self.op = op
-        self.name = op._schema.name.removeprefix("ascend::")
-        arguments = op._schema.arguments
-        self.Call: Any = namedtuple("Call", [argument.name for argument in arguments])  # type: ignore[misc]
-        self.Call.__new__.__defaults__ = tuple(argument.default_value for argument in arguments)
+        schema = private.parse_schema(self.schema)
+        self.name, arguments = schema.name, schema.arguments
+        if not hasattr(self, "Call"):
+            defaults = [argument.default_value for argument in arguments]
+            self.Call = namedtuple("Call", [a.name for a in arguments], defaults=defaults)  # type: ignore[misc]
+        self.written = [i for i, a in enumerate(arguments) if a.alias_info is not None]
+        # One argument may be a list of tensors.
+        kinds = [str(argument.type) for argument in arguments]
+        self.list_place = kinds.index(TENSOR_LIST) if TENSOR_LIST in kinds else None
+        self.tensor_places = [
+            i for i, kind in enumerate(kinds) if kind.endswith(("Tensor", "l[Tensor]"))
+        ]
         self._keywords = [argument.name for argument in arguments if argument.kwarg_only]
 
     def __call__(self, call: Call) -> Any:
@@ -51,6 +65,26 @@ class Operator:
         positional = len(call) - len(self._keywords)
         keywords = dict(zip(self._keywords, call[positional:], strict=True))
         return self.op(*call[:positional], **keywords)
+
+    def parse(self, *args: Any, **kwargs: Any) -> Call:
+        """The dispatcher's arguments, with an empty list of tensors in place of none."""
+        call, place = self.Call(*args, **kwargs), self.list_place
+        return call if place is None or call[place] else call._replace(**{call._fields[place]: []})
+
+    def tensors(self, call: Call) -> list[Tensor]:
+        tensors = [call[i] for i in self.tensor_places if call[i] is not None]
+        return tensors if self.list_place is None else [*tensors, *call[self.list_place]]
+
+    def regrouped(self, flat: Sequence[Any]) -> Call:
+        """From a value for each argument, and after those one for each tensor of the list."""
+        values, count = list(flat), len(self.Call._fields)
+        if self.list_place is not None:
+            values[self.list_place] = values[count:]
+        return self.Call(*values[:count])
+
+    def needs(self, ctx: Any) -> Call:
+        """Whether each argument needs a gradient."""
+        return self.regrouped(ctx.needs_input_grad[:-1])
 
     def compute(self, backend: str, call: Call) -> Any:
         if backend == "reference":
@@ -90,8 +124,7 @@ class ReportsBackend(Operator):
     """
 
     def compute(self, backend: str, call: Call) -> Any:
-        code = CPU_BACKENDS.index(backend) if backend in CPU_BACKENDS else -1
-        return *super().compute(backend, call), call[0].new_full((), code, dtype=torch.int32)
+        return *super().compute(backend, call), backend_report(backend, call[0])
 
     def fake(self, call: Call) -> Any:
         return *super().fake(call), call[0].new_empty((), dtype=torch.int32)
@@ -111,9 +144,48 @@ class FollowsBackend(Operator):
         return super().compute(backend, call)
 
 
-def save(ctx: Any, *tensors: Tensor | None) -> None:
-    ctx.save_for_backward(*tensors)
-    ctx.save_for_forward(*tensors)
+def backend_report(backend: str, like: Tensor) -> Tensor:
+    code = CPU_BACKENDS.index(backend) if backend in CPU_BACKENDS else -1
+    return like.new_full((), code, dtype=torch.int32)
+
+
+def reported_backend(call: Call) -> str:
+    """The backend of the forward, from a backward's arguments."""
+    known = call.backend.is_cpu and private.has_values(call.backend) and int(call.backend) >= 0
+    return CPU_BACKENDS[int(call.backend)] if known else backend_for(call[0])
+
+
+class TensorSlots:
+    """A call without its tensors, which only `save` may keep."""
+
+    def __init__(self, call: Call) -> None:
+        self._places: list[tuple[int, int | None]] = []
+        for i, value in enumerate(call):
+            if isinstance(value, Tensor):
+                self._places.append((i, None))
+            elif isinstance(value, (list, tuple)):
+                self._places += [(i, j) for j, x in enumerate(value) if isinstance(x, Tensor)]
+        self._call = call
+        self._call = self.filled([None] * len(self._places))
+
+    def picked(self, call: Call) -> list[Any]:
+        """What a call of the same form has in the tensors' places."""
+        return [call[i] if j is None else call[i][j] for i, j in self._places]
+
+    def filled(self, tensors: Sequence[Any]) -> Call:
+        values = [list(x) if isinstance(x, (list, tuple)) else x for x in self._call]
+        for (i, j), tensor in zip(self._places, tensors, strict=True):
+            holder, place = (values, i) if j is None else (values[i], j)
+            holder[place] = tensor
+        return self._call._make(values)
+
+
+def save(ctx: Any, *inputs: Tensor | None, outputs: Sequence[Tensor | None] = ()) -> None:
+    ctx.save_for_backward(*inputs, *outputs)
+    # A checkpoint may end its recomputation before torch lets go of these, and an output that is
+    # not detached would then keep its own node alive.
+    if private.dual_level_active():
+        ctx.save_for_forward(*inputs, *(t if t is None else t.detach() for t in outputs))
 
 
 def saved_primals(ctx: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from . import npu
 from . import torch_private as private
 from .backend import cpu_backend
 from .checks import check_devices
-from .operator import Call, Operator
+from .operator import TENSOR_LIST, Call, Operator
 
 _LIBRARY = torch.library.Library("ascend", "FRAGMENT")
 _O = TypeVar("_O", bound=type[Operator])
@@ -20,13 +21,19 @@ _O = TypeVar("_O", bound=type[Operator])
 def register(cls: _O) -> _O:
     """Class decorator that makes the op callable."""
     operator = cls(_define(cls.schema))
-    op, make_call, check, compute = operator.op, operator.Call, operator.check, operator.compute
-    written = [i for i, a in enumerate(op._schema.arguments) if a.alias_info is not None]
-    function = _autograd_function(operator)
+    op, check, compute = operator.op, operator.check, operator.compute
+    make_call = operator.Call if operator.list_place is None else operator.parse
+    written, differentiated = operator.written, _with_autograd(operator)
     native = operator.native if cls.compute is Operator.compute else compute  # A call less.
 
     def prepare_to_write(call: Call) -> None:
         operator.check_addresses(call)
+        for i in written:
+            if call[i].is_inference() and not torch.is_inference_mode_enabled():
+                raise RuntimeError(
+                    f"{operator.name}: {call._fields[i]} is an inference tensor, which can be "
+                    "written only under torch.inference_mode()"
+                )
         torch.autograd.graph.increment_version([call[i] for i in written])
 
     def on_cpu(call: Call) -> Any:  # A tensor on any other device would have outranked the CPU.
@@ -39,7 +46,7 @@ def register(cls: _O) -> _O:
     def on_npu(call: Call) -> Any:
         check_devices(operator.name, call)
         check(call)
-        plain = make_call(*[npu.in_plain_format(a) if isinstance(a, Tensor) else a for a in call])
+        plain = make_call(*map(_in_plain_format, call))
         if written:
             prepare_to_write(plain)
         result = compute("npu", plain)
@@ -61,21 +68,23 @@ def register(cls: _O) -> _O:
         check(call)
         return operator.fake(call)
 
-    # With plain tensors and no derivative to take, a second trip through the dispatcher is saved.
-    short_cuts = {private.plain_keys("CPU"): on_cpu, private.plain_keys("PrivateUse1"): on_npu}
+    # The one short cut: a call that nothing watches or differentiates goes straight to its kernel.
+    kernels = {private.PLAIN_CPU: on_cpu, private.PLAIN_NPU: on_npu}
+
+    def run(call: Call) -> Any:
+        tensors = operator.tensors(call)
+        kernel = kernels.get(private.dispatch_keys(tensors))
+        return kernel(call) if kernel and not _may_differentiate(*tensors) else operator(call)
 
     def autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        call, kernel = make_call(*args, **kwargs), short_cuts.get(keys.raw_repr())
-        needs_grad = torch.is_grad_enabled() and private.any_requires_grad(*args)
-        if kernel is not None and not needs_grad and not private.dual_level_active():
+        call, kernel = make_call(*args, **kwargs), kernels.get(keys.raw_repr() | private.UNSEEN)
+        if kernel and not _may_differentiate(*args):
             return kernel(call)
         operator.check_derivatives(call)
-        if not operator.differentiable:
-            with private.below_autograd():
-                return op(*args, **kwargs)
-        modes = torch.is_grad_enabled(), private.forward_grad_enabled()
-        with private.allow_function():
-            return function.apply(*call, modes)
+        if operator.differentiable:
+            return differentiated(call)
+        with private.below_autograd():
+            return op(*args, **kwargs)
 
     def vmap(info: Any, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
         call = make_call(*args, **kwargs)
@@ -92,23 +101,42 @@ def register(cls: _O) -> _O:
     torch.library.register_fake(op, unpacked(fake), lib=_LIBRARY)
     if hasattr(operator, "vmap"):
         torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+    cls.run = staticmethod(run)
     return cls
+
+
+def _may_differentiate(*args: Any) -> bool:
+    return private.dual_level_active() or (
+        torch.is_grad_enabled() and private.any_requires_grad(*args)
+    )
+
+
+def _in_plain_format(argument: Any) -> Any:
+    if isinstance(argument, (list, tuple)):
+        return list(map(_in_plain_format, argument))
+    return npu.in_plain_format(argument) if isinstance(argument, Tensor) else argument
 
 
 def _define(schema: str) -> Any:
     name, _, overload = schema.partition("(")[0].partition(".")
+    lists = 0
     for argument in private.parse_schema(schema).arguments:
         kind = str(argument.type)
-        if "Tensor" in kind and (argument.kwarg_only or "List" in kind):
+        lists += kind == TENSOR_LIST
+        other_list = "List" in kind and kind != TENSOR_LIST
+        if "Tensor" in kind and (argument.kwarg_only or other_list or lists > 1):
             raise TypeError(
                 f"{name}: {argument.name} would get no derivatives; a tensor must be a positional "
-                "argument of its own"
+                "argument, or in the op's one Tensor[]?"
             )
     _LIBRARY.define(schema)
     return getattr(getattr(torch.ops.ascend, name), overload or "default")
 
 
-def _autograd_function(operator: Operator) -> Any:
+def _with_autograd(operator: Operator) -> Callable[[Call], Any]:
+    """A Function sees no tensor inside a list. So a list's go at the end."""
+    place = operator.list_place
+
     # A Function switches both grad modes off. They are put back because, under nested torch.func
     # transforms, the outer levels still have to record what runs here.
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -119,20 +147,27 @@ def _autograd_function(operator: Operator) -> Any:
             private.set_forward_grad(forward_grad),
             private.below_autograd(),
         ):
-            return operator.forward(ctx, operator.Call(*args))
+            return operator.forward(ctx, operator.regrouped(args))
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
         if all(grad is None for grad in grads):
             return (None,) * len(needed)
-        results = (*operator.backward(ctx, *grads), *(None,) * len(needed))
-        return tuple(
-            result if need else None for result, need in zip(results, needed, strict=False)
-        )
+        results: Any = operator.backward(ctx, *grads)
+        results = *results, *(() if place is None else results[place]), *(None,) * len(needed)
+        return tuple(x if need else None for x, need in zip(results, needed, strict=False))
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         with private.set_forward_grad(True):
-            return operator.jvp(ctx, operator.Call(*tangents[:-1]))
+            return operator.jvp(ctx, operator.regrouped(tangents[:-1]))
 
     methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
-    return type(type(operator).__name__.lstrip("_"), (private.Function,), methods)
+    function: Any = type(type(operator).__name__.lstrip("_"), (private.Function,), methods)
+
+    def apply(call: Call) -> Any:
+        modes = torch.is_grad_enabled(), private.forward_grad_enabled()
+        args = call if place is None else (*call[:place], None, *call[place + 1 :], *call[place])
+        with private.allow_function():
+            return function.apply(*args, modes)
+
+    return apply

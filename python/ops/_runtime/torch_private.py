@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -22,6 +22,7 @@ check_value = torch._check_value  # Raises ValueError, and takes symbolic condit
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype), undispatched.
 no_autocast = _C._DisableAutocast
 parse_schema = _C.parse_schema
+tensor_without_data = Tensor._make_wrapper_subclass  # (class, shape, dtype=, device=)
 transform_active = _C._are_functorch_transforms_active
 forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad = forward_ad._set_fwd_grad_enabled
@@ -35,56 +36,29 @@ def _any_requires_grad(*args: Any) -> bool:
 any_requires_grad = getattr(_C, "_any_requires_grad", _any_requires_grad)
 
 # Under torch.func, register_autograd gives zero tangents and an ordinary Function raises.
-try:
-    from torch._functorch.utils import enable_single_level_autograd_function as allow_function
-    from torch.autograd.function import _SingleLevelFunction
-
-    Function: Any = _SingleLevelFunction
-except ImportError:
-    Function = torch.autograd.Function
-
-    def allow_function() -> contextlib.AbstractContextManager[None]:  # type: ignore[misc]
-        if transform_active():
-            raise NotImplementedError(
-                f"torch_ascend_ops does not support torch.func on torch {torch.__version__}, "
-                "which lacks single-level autograd functions; torch.autograd still works"
-            )
-        return contextlib.nullcontext()
+Function: Any = torch.autograd.function._SingleLevelFunction
+allow_function = enable_single_level_autograd_function
 
 
-def plain_keys(device_key: str) -> int:
-    """The dispatch keys that an Autograd kernel sees when no mode, view bit or subclass is due."""
-    names = (device_key, f"Autograd{device_key}")
-    device, autograd = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
-    return (device | autograd).raw_repr()
+def _keys(*names: str) -> int:
+    sets = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, (keys.raw_repr() for keys in sets))
 
 
-_NOT_PLAIN = ~functools.reduce(
-    operator.or_,
-    (
-        _C.DispatchKeySet(getattr(_C.DispatchKey, name)).raw_repr()
-        for name in ("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
-    ),
-)
+# Dispatch keys that our ops fall through, and with them those of a call that nothing else watches.
+UNSEEN = _keys("ADInplaceOrView", "BackendSelect", "AutocastCPU", "AutocastPrivateUse1")
+PLAIN_CPU, PLAIN_NPU = (_keys(key, f"Autograd{key}") | UNSEEN for key in ("CPU", "PrivateUse1"))
+_AUTOGRAD = PLAIN_CPU & ~_keys("CPU")
 
 
-def nothing_intercepts(tensors: Sequence[Tensor]) -> bool:
-    """Whether the dispatcher would hand these straight to a CPU kernel, and tell nobody.
-
-    Then no compiler, mode, subclass, transform, profiler or derivative is concerned.
-    """
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or _C._has_torch_function(tensors)
-        or torch.autograd.profiler._is_profiler_enabled
-        or forward_ad._current_level >= 0
-        or (any_requires_grad(*tensors) and torch.is_grad_enabled())
-    ):
-        return False
-    keys = _C._dispatch_tls_local_include_set().raw_repr()
+def dispatch_keys(tensors: Sequence[Tensor]) -> int:
+    """Those of a call with these tensors, or 0 if a function mode or the profiler would see it."""
+    if torch.overrides.has_torch_function(tensors) or torch.autograd.profiler._is_profiler_enabled:
+        return 0
+    keys = _C._dispatch_tls_local_include_set().raw_repr() | _AUTOGRAD
     for tensor in tensors:
         keys |= _C._dispatch_keys(tensor).raw_repr()
-    return not keys & _NOT_PLAIN
+    return keys
 
 
 def dual_level_active() -> bool:
@@ -147,12 +121,20 @@ def can_read(tensor: Tensor) -> bool:
     return has_values(tensor) and not _C._functorch.is_batchedtensor(tensor)
 
 
-@run_while_tracing
-def graph_may_break() -> bool:
-    """Under Dynamo, whether it was called without fullgraph=True."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
-    return not InstructionTranslator.current_tx().one_graph
+
+def subgraph_operator(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator `(f, *args)` for which Dynamo makes a graph of f, with all that f captures lifted.
+
+    When the outer graph runs, the operator is `function(that graph, *its arguments)`. torch does not
+    support subclassing BaseHOP outside its tree, but has no other hook for this in every release.
+    """
+    from torch._higher_order_ops import BaseHOP
+
+    return type(name, (BaseHOP,), {"__call__": staticmethod(function)})(name)
 
 
 def register_named_tuple(cls: type) -> None:

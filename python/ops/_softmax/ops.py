@@ -70,7 +70,7 @@ class SoftmaxFlashv2(_Step):
         if any(ctx.needs_input_grad) and not private.transform_active():
             self.check(call)  # So that errors name the op that was called.
             outputs = torch.ops.ascend._softmax_flashv2_forward(*tensors, **ctx.options)
-            save(ctx, *tensors, *outputs[4:])
+            save(ctx, *tensors, outputs=outputs[4:])
             return outputs[: self.outputs]
         save(ctx, *tensors)
         return self(call)

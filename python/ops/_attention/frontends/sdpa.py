@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.checks import FLOATS
-from .._runtime.torch_private import any_autocast_enabled
-from . import direct
-from .checks import broadcasts, check_beside
+from ..._runtime.checks import FLOATS
+from ..checks import broadcasts, check_beside
+from ..ops import fused_attention
+from ..problem import Problem
 from .inputs import (
     as_batch,
     check_integer,
     check_number,
     check_sinks,
-    checked_scores,
     dropout_options,
     is_zero,
     prepare,
 )
-from .modified import attend_modified, fix_sizes
-from .ops import fused_attention
-from .problem import Problem
-from .strips import cut, positions, tile_shape
-from .tile import Index, Mods
+from .mods import Mods, attend_with_mods
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _OP = "flash_attention"
-_PLAIN = frozenset((type(None), bool, int, float))
 
 
 def flash_attention(
@@ -64,45 +58,13 @@ def flash_attention(
         softcap: scores become `softcap * tanh(scores / softcap)`.
         sinks: `[Hq]`, a logit for each query head that joins the denominator and `lse`.
         score_mod: `(scores, q_pos, kv_pos) -> scores`, on tiles `[..., Hq, l, s]`, with q_pos
-            `[l, 1]` and kv_pos `[1, s]`. The backward calls it again and needs the same result.
+            `[l, 1]` and kv_pos `[1, s]`. Tensors that it captures get gradients.
         return_lse: also return each row's natural log-sum-exp, in float32 or wider.
 
     Returns:
-        `out`, `[..., Hq, L, Ev]`, or `(out, lse)`. A row that sees no key gives `out = 0`,
-        `lse = -inf` and zero gradients.
+        `out`, `[..., Hq, L, Ev]` in query's layout, or `(out, lse)`. A row that sees no key gives
+        `out = 0`, `lse = -inf` and zero gradients.
     """
-    tensors, result = (query, key, value), None
-    options: Any = is_causal, scale, enable_gqa, q_offset, window, softcap
-    if (
-        attn_mask is sinks is score_mod is None
-        and type(query) is type(key) is type(value) is Tensor
-        and is_zero(dropout_p)
-        and direct.is_open(tensors)
-        and not any_autocast_enabled()
-        and _PLAIN.issuperset(types := tuple(map(type, options)))  # 1 equals 1.0 and True.
-    ):
-        result = direct.attend(tensors, (options, types), lambda: _problem(*tensors, *options))
-    if result is None:
-        p = _problem(*tensors, *options, mask=attn_mask, sinks=sinks)
-        result = _attend(p, dropout_p, score_mod, q_offset)
-    return result if return_lse else result[0]
-
-
-def _problem(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-    q_offset: int,
-    window: Any,
-    softcap: float | None,
-    *,
-    mask: Tensor | None = None,
-    sinks: Tensor | None = None,
-) -> Problem:
-    """Its tensors have one rank, which need not be 4."""
     query, key, value = prepare(_OP, query, key, value, enable_gqa)
     if scale is not None:
         scale = check_number(_OP, "scale", scale)
@@ -114,27 +76,42 @@ def _problem(
     first, last = (None, None) if window is None else _read_window(window, q_offset, is_causal)
     if is_causal:
         last = q_offset
-    if mask is not None:
-        mask, last = _read_mask(mask, query, key.shape[-2], last)
-    tensors = query, key, value, mask, sinks
-    return Problem(*tensors, scale=scale, min_diagonal=first, max_diagonal=last, softcap=softcap)
+    if attn_mask is not None:
+        attn_mask, last = _read_mask(attn_mask, query, key.shape[-2], last)
+    p = Problem(
+        query,
+        key,
+        value,
+        attn_mask,
+        sinks,
+        scale=scale,
+        min_diagonal=first,
+        max_diagonal=last,
+        softcap=softcap,
+        keep_layout=not query.is_contiguous(),
+    )
+    result = _attend(p, dropout_p, score_mod, q_offset)
+    return result if return_lse else result[0]
 
 
 def _attend(
     p: Problem, dropout_p: float, score_mod: ScoreMod | None, q_offset: int
 ) -> tuple[Tensor, Tensor]:
+    """The problem's tensors have one rank, which need not be 4."""
     shape = p.query.shape
     if len(shape) != 4:
         if len(shape) > 4 and score_mod is None and shape[0] and not _batch_axes_merge(p):
-            entries = [_attend(_entry(p, i), dropout_p, None, q_offset) for i in range(shape[0])]
+            each = [_mapped(p, lambda t, i=i: t[i % t.shape[0]]) for i in range(shape[0])]
+            entries = [_attend(entry, dropout_p, None, q_offset) for entry in each]
             return torch.stack([out for out, _ in entries]), torch.stack([x for _, x in entries])
-        p = p.with_tensors(*[None if t is None else as_batch(t, shape) for t in p.tensors[:4]])
+        p = _mapped(p, lambda t: as_batch(t, shape))
     if not is_zero(dropout_p):
         p = p.replace(**dropout_options(_OP, dropout_p, p.query))
     if score_mod is None:
         out, lse = fused_attention(p)
     else:
-        out, lse = _attend_with_score_mod(p, score_mod, shape[:-2], q_offset)
+        _check_score_mod(score_mod)
+        out, lse = attend_with_mods(p, Mods(_OP, score_mod, None, list(shape[:-2]), q_offset))
     if len(shape) != 4:
         return out.view(*shape[:-1], out.shape[3]), lse.view(shape[:-1])
     return out, lse
@@ -143,7 +120,7 @@ def _attend(
 def _batch_axes_merge(p: Problem) -> bool:
     """False if one batch axis would need copies of keys, values or the mask."""
     sizes = p.query.shape[:-3]
-    for tensor in p.tensors[1:4]:
+    for tensor in (p.key, p.value, p.mask):
         if tensor is not None:
             shared = [
                 tensor.shape[i] == 1 or tensor.stride(i) == 0 for i, n in enumerate(sizes) if n > 1
@@ -153,25 +130,11 @@ def _batch_axes_merge(p: Problem) -> bool:
     return True
 
 
-def _entry(p: Problem, index: int) -> Problem:
-    return p.with_tensors(*[t if t is None else t[index % t.shape[0]] for t in p.tensors[:4]])
-
-
-def _attend_with_score_mod(
-    p: Problem, score_mod: ScoreMod, leading: Sequence[int], q_offset: int
-) -> tuple[Tensor, Tensor]:
-    _check_score_mod(score_mod)
-    fix_sizes(p)
-    q_offset = check_integer(_OP, "q_offset", q_offset)
-
-    def modify(scores: Tensor, index: Index, run: Callable[..., Any]) -> Tensor:
-        # A copy, which score_mod may write to.
-        tile = scores.reshape(*leading, *scores.shape[2:]).clone()
-        q_pos, kv_pos = positions(index[2], scores) + q_offset, positions(index[3], scores)
-        modified = run(score_mod, tile, q_pos[:, None], kv_pos[None, :])
-        return checked_scores(_OP, modified, tile).reshape(scores.shape)
-
-    return attend_modified(_OP, p, list(cut(p, tile_shape(p, split_heads=False))), Mods(modify))
+def _mapped(p: Problem, function: Callable[..., Tensor]) -> Problem:
+    mask = None if p.mask is None else function(p.mask)
+    return p.replace(
+        query=function(p.query), key=function(p.key), value=function(p.value), mask=mask
+    )
 
 
 def _check_score_mod(score_mod: Any) -> None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import FLOATS
-from . import cache  # noqa: F401  It registers the op that appends.
-from .checks import check_beside, check_shape, check_tensor, dtype_error, shape_error
+from ..._runtime.checks import FLOATS
+from .. import cache  # noqa: F401  It registers the op that appends.
+from ..checks import check_beside, check_shape, check_tensor, dtype_error, shape_error
+from ..ops import fused_attention
+from ..problem import Problem
+from ..rotary import rotate
 from .inputs import check_integer, check_number, check_sinks, dropout_options, is_zero
-from .ops import fused_attention
-from .problem import Problem
-from .rotary import rotate
 
 INDEX = (torch.int32,)
 DENSE, PACKED = ("batch", "tokens", "heads", "width"), ("tokens", "heads", "width")
@@ -32,15 +32,24 @@ class Options(NamedTuple):
     deterministic: bool
     sinks: Tensor | None
 
-    def band(self) -> tuple[int | None, int | None]:
-        """The first and the last visible diagonal."""
-        if not isinstance(self.window_size, (tuple, list)) or len(self.window_size) != 2:
+    def band(self, queries: Any, keys: Any) -> tuple[int | None, int | None]:
+        """The first and the last visible diagonal, for sequences of at most these lengths."""
+        window = (
+            self.window_size.tolist() if isinstance(self.window_size, Tensor) else self.window_size
+        )
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
             raise TypeError(f"{self.op}: window_size must be (left, right), got {self.window_size}")
-        left, right = [check_integer(self.op, "window_size", side) for side in self.window_size]
+        left, right = [check_integer(self.op, "window_size", side) for side in window]
+        if right > 0 and not self.causal and queries is not None and keys is not None:
+            # A side that reaches over all keys is open, even for queries that stand before them.
+            # This is arithmetic, so that it puts no guard on a symbolic length.
+            queries, keys = [check_integer(self.op, "max_seqlen", n) for n in (queries, keys)]
+            is_open = torch.sym_max(0, torch.sym_min(1, right + 1 - keys))
+            right = torch.sym_max(right, is_open * queries)
         return None if left < 0 else -left, 0 if self.causal else None if right < 0 else right
 
-    def problem(self, q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Problem:
-        """Takes [batch, tokens, heads, width]."""
+    def problem(self, q: Tensor, k: Tensor, v: Tensor, sequences: int, *lengths: Any) -> Problem:
+        """Takes [batch, tokens, heads, width], and the most queries and keys of a sequence."""
         op, heads, slopes, scale = self.op, q.shape[2], self.alibi_slopes, self.softmax_scale
         if slopes is not None:
             check_beside(op, "alibi_slopes", slopes, q)
@@ -49,7 +58,7 @@ class Options(NamedTuple):
             slopes = slopes[None] if slopes.dim() == 1 else slopes
         if self.sinks is not None:
             check_sinks(op, self.sinks, q, heads)
-        first, last = self.band()
+        first, last = self.band(*lengths)
         softcap = 0 if is_zero(self.softcap) else check_number(op, "softcap", self.softcap)
         return Problem(
             q.transpose(1, 2),
@@ -99,7 +108,7 @@ def dense(options: Options, q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -
     check_qkv(options.op, DENSE, DENSE, q=q, k=k, v=v)
     if q.shape[0] != k.shape[0]:
         raise shape_error(options.op, "query and key must have one batch size", q, k, v)
-    out, lse = fused_attention(options.problem(q, k, v, q.shape[0]))
+    out, lse = fused_attention(options.problem(q, k, v, q.shape[0], q.shape[1], k.shape[1]))
     return (out.transpose(1, 2), lse, None) if return_lse else out.transpose(1, 2)
 
 
@@ -110,6 +119,7 @@ def varlen(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
+    max_seqlens: tuple[int, int],
     block_table: Tensor | None,
     return_lse: bool,
 ) -> Any:
@@ -122,10 +132,11 @@ def varlen(
     sequences = cu_seqlens_q.shape[0] - 1
     check_shape(op, "cu_seqlens_k", cu_seqlens_k, q, (sequences + 1,), INDEX)
     if block_table is None:
-        p = options.problem(q[None], k[None], v[None], sequences).replace(key_bounds=cu_seqlens_k)
+        p = options.problem(q[None], k[None], v[None], sequences, *max_seqlens)
+        p = p.replace(key_bounds=cu_seqlens_k)
     else:
         _check_table(op, block_table, q, sequences)
-        p = options.problem(q[None], k, v, sequences)
+        p = options.problem(q[None], k, v, sequences, *max_seqlens)
         p = p.replace(key_ends=cu_seqlens_k[1:] - cu_seqlens_k[:-1], block_table=block_table)
     out, lse = fused_attention(p.replace(query_bounds=cu_seqlens_q))
     out = out.squeeze(0).transpose(0, 1)
@@ -163,7 +174,8 @@ def cached(
         raise shape_error(op, "the cache must have an entry for each query's", q, k_cache, v_cache)
     elif k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    p = options.problem(q, k_cache, v_cache, batch)
+    slots = k_cache.shape[1] * (1 if table is None else table.shape[1])
+    p = options.problem(q, k_cache, v_cache, batch, q.shape[1], slots)
     return p.replace(key_begins=leftpad, key_ends=lengths, block_table=table)
 
 
@@ -179,7 +191,7 @@ def appended(
     interleaved: bool,
 ) -> Problem:
     """Writes k and v to the cache, and gives the problem that sees them."""
-    q, lengths, limit = p.query, p.key_ends, p.slots
+    q, lengths, limit = p.query, p.key_ends, p.slots()
     if k is None or v is None or lengths is None:
         raise ValueError(
             f"{op}: k, v and cache_seqlens must be given together, and rotary_cos and rotary_sin "
@@ -196,8 +208,9 @@ def appended(
         limit = torch.sym_min(limit, cos.shape[0] - torch.sym_max(q_places - tokens, 0))
         k = rotate(k, cos, sin, lengths, tokens, interleaved)
         q = rotate(q.transpose(1, 2), cos, sin, lengths, q_places, interleaved).transpose(1, 2)
+    reach = None if p.min_diagonal is None else q.shape[2] - tokens - p.min_diagonal
     ends = torch.ops.ascend._append_to_cache_.default(
-        k_cache, v_cache, k, v, lengths, p.key_begins, p.block_table, limit
+        k_cache, v_cache, k, v, lengths, p.key_begins, p.block_table, limit, reach
     )
     return p.replace(query=q, key_ends=ends)
 

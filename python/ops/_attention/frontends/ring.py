@@ -7,15 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._runtime import torch_private as private
-from .._runtime.backend import backend_for, choose
-from .._runtime.checks import FLOATS
+from ..._runtime import torch_private as private
+from ..._runtime.backend import backend_for, choose
+from ..._runtime.checks import FLOATS, widen
+from ..._runtime.operator import backend_report
+from ..merge import merge_attention
+from ..ops import attention_backward, fused_attention
+from ..problem import LSE, Problem
 from .inputs import as_batch, check_number, prepare
-from .parts import merged, share_of_gradients
-from .problem import Problem
-from .strips import ALL
-from .tile import widen
 
+ALL = slice(None)
 _OP = "ring_attention"
 
 
@@ -103,7 +104,7 @@ class _Ring:
             "is_causal": int(self.is_causal),
             "zigzag": int(self.zigzag),
             "need for gradients": int(
-                torch.is_grad_enabled() and private.any_requires_grad(query, key, value)
+                torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
             ),
         }
         mine = torch.tensor(list(facts.values()), dtype=torch.int32, device=key.device)
@@ -161,6 +162,20 @@ class _Ring:
         return _Step(cols=slice(half)) if source < self.rank else _Step(rows=slice(half, None))
 
 
+def merged(total: tuple[Tensor, Tensor] | None, part: Problem) -> tuple[Tensor, Tensor]:
+    """out, in float32 or wider, and lse, with one more part of the keys."""
+    out, statistics = fused_attention(part.replace(statistics=True))  # As for any backward.
+    lse = statistics[..., LSE].clone()
+    return (widen(out), lse) if total is None else merge_attention(*total, out, lse)
+
+
+def _share_of_gradients(part: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> Any:
+    """For the part's query, key and value, given the out and lse of all parts together."""
+    dtype, backend = part.query.dtype, backend_report(backend_for(out), out)
+    given = out.to(dtype), lse, backend, grad_out.to(dtype), None, False, False
+    return attention_backward(part, *given)[:3]
+
+
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -198,7 +213,7 @@ class _RingAttention(torch.autograd.Function):
                     travelling = arrival()
                 else:
                     given = [tensor[:, :, step.rows] for tensor in (out, lse, grad_out)]
-                    shares = share_of_gradients(step.problem(query, k, v, ctx.scale), *given)
+                    shares = _share_of_gradients(step.problem(query, k, v, ctx.scale), *given)
                     grad_query[:, :, step.rows] += shares[0]
                     travelling = arrival()
                     for total, share in zip(travelling, shares[1:], strict=True):

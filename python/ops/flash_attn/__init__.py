@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention import flash_attn_calls as _calls
-from ._attention.ops import fused_attention as _fused_attention
+from .._attention.frontends import flash_attn as _calls
+from .._attention.ops import fused_attention as _fused_attention
 
 __all__ = [
     "flash_attn_func",
@@ -132,7 +132,7 @@ def flash_attn_varlen_func(
     Args:
         cu_seqlens_q, cu_seqlens_k: int32 `[batch + 1]`, the boundaries between the sequences.
             Queries past the last one give 0.
-        max_seqlen_q, max_seqlen_k: not read. The kernels need no bound.
+        max_seqlen_q, max_seqlen_k: read only to tell whether a window reaches over all keys.
         block_table: int32 `[batch, blocks]`. k and v are then [pages, page size, heads, width].
 
     Returns:
@@ -141,9 +141,8 @@ def flash_attn_varlen_func(
     op = "flash_attn_varlen_func"
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     options = _calls.Options(op, *shared, sinks)
-    return _calls.varlen(
-        options, q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, return_attn_probs
-    )
+    lengths = cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k)
+    return _calls.varlen(options, q, k, v, *lengths, block_table, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -169,7 +168,8 @@ def flash_attn_varlen_kvpacked_func(
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     options = _calls.Options(op, *shared, sinks)
     k, v = _calls.unpack(op, "kv", kv, _calls.PACKED)
-    return _calls.varlen(options, q, k, v, cu_seqlens_q, cu_seqlens_k, None, return_attn_probs)
+    lengths = cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k)
+    return _calls.varlen(options, q, k, v, *lengths, None, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -192,7 +192,8 @@ def flash_attn_varlen_qkvpacked_func(
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     options = _calls.Options(op, *shared, sinks)
     q, k, v = _calls.unpack(op, "qkv", qkv, _calls.PACKED)
-    return _calls.varlen(options, q, k, v, cu_seqlens, cu_seqlens, None, return_attn_probs)
+    lengths = cu_seqlens, cu_seqlens, (max_seqlen, max_seqlen)
+    return _calls.varlen(options, q, k, v, *lengths, None, return_attn_probs)
 
 
 def flash_attn_with_kvcache(

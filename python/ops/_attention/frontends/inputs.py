@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import FLOATS
-from .._runtime.torch_private import any_autocast_enabled, has_tangent
-from .checks import check_beside, check_probability, dtype_error, shape_error
-from .dropout import draw_seeds
+from ..._runtime.checks import FLOATS
+from ..._runtime.torch_private import any_autocast_enabled, has_tangent
+from ..checks import check_beside, check_probability, dtype_error, shape_error
 
 _FAR = 1 << 60  # Two such integers still add up within 64 bits.
 
@@ -41,7 +40,9 @@ def check_integer(op: str, name: str, value: int) -> int:
         return value
     if isinstance(value, torch.SymInt):
         return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, Tensor) and not value.dim():
+        value = value.item()  # type: ignore[assignment]
+    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
     return max(-_FAR, min(operator.index(value), _FAR))
 
@@ -55,26 +56,19 @@ def check_sinks(op: str, sinks: Tensor, query: Tensor, heads: int) -> None:
         )
 
 
-def checked_scores(op: str, modified: Any, scores: Tensor) -> Tensor:
-    """What a score_mod made of `scores`, in their type."""
-    if not isinstance(modified, Tensor) or not modified.is_floating_point():
-        got = modified.dtype if isinstance(modified, Tensor) else type(modified).__name__
-        raise TypeError(f"{op}: score_mod must return a float tensor, got {got}")
-    if modified.shape != scores.shape:
-        raise ValueError(
-            f"{op}: score_mod must return the shape of its scores, "
-            f"{list(scores.shape)}, got {list(modified.shape)}"
-        )
-    return modified.to(scores.dtype)
-
-
 def dropout_options(op: str, dropout_p: float, query: Tensor) -> dict[str, Any]:
-    """The op's two arguments for dropout."""
+    """The op's two arguments for dropout. The seeds come from the generator of query's device."""
     if is_zero(dropout_p):
         return {}
     dropout_p = check_number(op, "dropout_p", dropout_p)
     check_probability(op, dropout_p)
-    return {"dropout_p": dropout_p, "dropout_seeds": draw_seeds(query)} if dropout_p else {}
+    if not dropout_p:
+        return {}
+    bound = (1 << 31) - 1
+    seeds = torch.randint(
+        -bound - 1, bound, query.shape[:1], dtype=torch.int32, device=query.device
+    )
+    return {"dropout_p": dropout_p, "dropout_seeds": seeds}
 
 
 def prepare(

@@ -1,0 +1,1 @@
+"""Other libraries' calling conventions. Each turns its arguments into a Problem."""

@@ -1,0 +1,1 @@
+"""The op in pure torch, as a loop over tiles."""
