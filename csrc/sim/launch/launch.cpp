@@ -1,4 +1,4 @@
-// Takes a launch to the scheduler: at once for python/ops/sim.py, otherwise through an ACL stream.
+// Takes a launch to the scheduler: at once for a call from Python, otherwise through an ACL stream.
 #include "sim/launch/launch.h"
 
 #include <utility>
