@@ -128,8 +128,8 @@ class Differentiator {
       }
       args_.delta[at] = delta_[first + i];
     });
-    Transpose(queries, query_panels_[panel], rows.size(), p_.width);
-    Transpose(grad_out, grad_out_panels_[panel], rows.size(), p_.value_width);
+    ToPanel(queries, query_panels_[panel], rows.size(), p_.width);
+    ToPanel(grad_out, grad_out_panels_[panel], rows.size(), p_.value_width);
     Clear(grad_query_panels_[panel], RoundUp(p_.width, kLanes), rows.size());
   }
 

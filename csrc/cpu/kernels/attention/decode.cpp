@@ -53,7 +53,7 @@ class Decoder {
         heads_(heads),
         rows_(rows),
         rules_(p, rows, {rows, kMaxPatchKeys, /*least_gap=*/32, /*cuts_rows=*/false}, arena),
-        queries_(Matrix::Take(arena, heads * rows + kLanes, p.width)),
+        queries_(Matrix::Take(arena, heads * rows, p.width)),
         scores_(Matrix::Take(arena, heads * rows, kMaxPatchKeys)),
         weighted_(Matrix::Take(arena, heads * rows, p.value_width)),
         padded_(Matrix::Take(arena, kChunkKeys, Greater(p.width, p.value_width))),

@@ -16,12 +16,13 @@ bool NeedsRegisters(const AttentionProblem& p) {
 // A source as the vectors that a result of this variation is computed from.
 Numbers AsStored(Numbers source, Variation result, int64_t vectors) {
   if (result != kByDiagonal || source.variation == kConstant) return source;
-  return {source.data - (vectors - 1), kLanes, kByDiagonal};
+  return {source.data + source.pitch * (vectors - 1), kLanes, kByDiagonal};
 }
 
-int64_t CountStored(Variation variation, int64_t vectors) {
-  if (variation == kByScore) return vectors;
-  return variation == kByDiagonal ? CeilDiv(vectors + kLanes - 1, kLanes) : 1;
+int64_t CountStored(Variation variation, const Strip& strip) {
+  if (variation == kByScore) return strip.vectors();
+  if (variation != kByDiagonal) return 1;
+  return CeilDiv((strip.keys.size() - 1) * strip.sequence.team_size, kLanes) + 1;
 }
 
 }  // namespace
@@ -87,7 +88,7 @@ void Interpreter::Start(const Strip& strip) {
 
 void Interpreter::Bind(int number, Matrix contents) {
   registers_[number].home = contents;
-  registers_[number].Become(kByScore, vectors_);
+  registers_[number].Become(kByScore, *strip_);
 }
 
 void Interpreter::Settle(int number) {
@@ -102,8 +103,8 @@ void Interpreter::Map(int to, Numbers a, Numbers b, Function function) {
   const auto variation = static_cast<Variation>(a.variation | b.variation);
   a = AsStored(a, variation, vectors_);
   b = AsStored(b, variation, vectors_);
-  const Matrix out = registers_[to].Become(variation, vectors_);
-  for (int64_t i = 0, count = CountStored(variation, vectors_); i < count; ++i) {
+  const Matrix out = registers_[to].Become(variation, *strip_);
+  for (int64_t i = 0, count = CountStored(variation, *strip_); i < count; ++i) {
     VectorAt(out[i]) = (Floats)function(a[i], b[i]);
   }
 }
@@ -134,16 +135,20 @@ void Interpreter::Distance(Register& to) const {
   const int64_t origin = strip.sequence.problem.alibi_diagonal;
   const int32_t centre = NearDiagonal(origin);
   const float beyond = origin - centre;
-  const bool by_diagonal = !strip.keys_across && strip.sequence.team_size == 1;
-  const Variation variation = by_diagonal ? kByDiagonal : kByScore;
-  // Unsigned, because spare lanes may wrap.
-  Uints diagonals = (Uints)strip.FirstKeys() - (Uints)strip.Positions();
-  if (by_diagonal)
-    diagonals = diagonals[0] + static_cast<uint32_t>(vectors_ - 1) - (Uints)LaneNumbers();
+  const Variation variation = CanShareDiagonals(strip) ? kByDiagonal : kByScore;
+  Uints diagonals;  // Unsigned, because spare lanes may wrap.
+  uint32_t step = strip.key_step();
+  if (variation == kByDiagonal) {
+    const int shift = __builtin_ctz(strip.sequence.team_size);
+    const uint32_t highest = strip.keys.end - 1 - strip.sequence.PositionOf(strip.queries[0]);
+    diagonals = highest - (Uints)(LaneNumbers() >> shift);
+    step = -(kLanes >> shift);
+  } else {
+    diagonals = (Uints)strip.FirstKeys() - (Uints)strip.Positions();
+  }
   diagonals -= static_cast<uint32_t>(centre);
-  const uint32_t step = by_diagonal ? -kLanes : strip.key_step();
-  const Matrix out = to.Become(variation, vectors_);
-  for (int64_t i = 0, count = CountStored(variation, vectors_); i < count; ++i, diagonals += step) {
+  const Matrix out = to.Become(variation, *strip_);
+  for (int64_t i = 0, count = CountStored(variation, *strip_); i < count; ++i, diagonals += step) {
     VectorAt(out[i]) = Abs(__builtin_convertvector((Ints)diagonals, Floats) - beyond);
   }
 }
@@ -153,7 +158,7 @@ void Interpreter::Select(Step step) {
   const Numbers chosen = registers_[step.b].numbers;
   const Numbers otherwise =
       step.opcode == kStepSelect ? registers_[step.immediate].numbers : Constant(step.immediate);
-  const Matrix out = registers_[step.to].Become(kByScore, vectors_);
+  const Matrix out = registers_[step.to].Become(kByScore, *strip_);
   for (int64_t i = 0, count = vectors_; i < count; ++i) {
     VectorAt(out[i]) = Choose(truths[i], chosen[i], otherwise[i]);
   }
@@ -183,7 +188,7 @@ void Interpreter::Run(Step step) {
 
   switch (step.opcode) {
     case kStepFill:
-      VectorAt(registers_[step.to].Become(kConstant, vectors_).data) = (F)Splat(step.immediate);
+      VectorAt(registers_[step.to].Become(kConstant, *strip_).data) = (F)Splat(step.immediate);
       return;
     case kStepLoad:
     case kStepLoadDiagonal: {

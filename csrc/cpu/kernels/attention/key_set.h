@@ -21,29 +21,22 @@ class KeySet {
     for (int64_t i = 0; i < kMaxPatchKeys / 64; ++i) words_[i] |= other.words_[i];
   }
 
-  // Calls body(run) in order. A run goes on over gaps of fewer than `least_gap` keys.
+  // Calls body(run) in order. Keys fall into groups of `group`, a power of 2 below 64, and a run
+  // goes on until a whole group is missing.
   template <class Body>
-  void ForEachRun(int64_t least_gap, const Body& body) const {
-    for (int64_t begin = Next(0, true), end, next; begin < count_; begin = next) {
-      next = begin;
-      do {
-        end = Next(next, false);
-        next = Next(end, true);
-      } while (next < count_ && next - end < least_gap);
-      body(Range{begin, end});
+  void ForEachRun(int64_t group, const Body& body) const {
+    const auto members = [&](uint64_t at) {
+      return words_[at / 64] >> at % 64 & ((uint64_t{1} << group) - 1);
+    };
+    for (int64_t at = 0; at < count_; at += group) {
+      if (members(at) == 0) continue;
+      const int64_t begin = at + __builtin_ctzll(members(at));
+      while (at + group < count_ && members(at + group) != 0) at += group;
+      body(Range{begin, at + 64 - __builtin_clzll(members(at))});
     }
   }
 
  private:
-  // The first key from this one on that is in the set, or that is not.
-  int64_t Next(uint64_t key, bool included) const {
-    for (; key < static_cast<uint64_t>(count_); key = (key | 63) + 1) {
-      const uint64_t rest = (included ? words_[key / 64] : ~words_[key / 64]) >> key % 64;
-      if (rest) return key + __builtin_ctzll(rest);
-    }
-    return count_;
-  }
-
   int64_t count_;
   uint64_t words_[kMaxPatchKeys / 64] = {};
 };

@@ -22,7 +22,10 @@ void AddWhereTrue(const char* __restrict bytes, int64_t stride, LaneSet lanes,
 
 Operand::Operand(const Strip& strip, const AttentionTensor& tensor, int64_t dtype, int64_t entry,
                  bool by_diagonal)
-    : strip_(strip), dtype_(dtype), stride_(tensor.column_stride) {
+    : strip_(strip),
+      dtype_(dtype),
+      by_token_(!by_diagonal && tensor.token_stride != 0),
+      stride_(tensor.column_stride) {
   const int64_t slot = strip.sequence.slots.begin + strip.keys.begin, size = ElementBytes(dtype);
   const int64_t column = by_diagonal ? slot + strip.sequence.problem.query_tokens - 1 : slot;
   const int64_t token_stride = by_diagonal ? -stride_ : tensor.token_stride;
@@ -46,37 +49,42 @@ bool Operand::RowsAreApart(int64_t elements) const {
 void Operand::ReadNumbers(Register& to, Matrix upright) const {
   const int64_t keys = strip_.keys.size(), rows = strip_.rows, size = ElementBytes(dtype_);
   if (stride_ == 0 && RowsAreApart(0)) {
-    float* vector = to.Become(kConstant, keys).data;
+    float* vector = to.Become(kConstant, strip_).data;
     WidenRow(dtype_, rows_[0], 1, vector, 1);
     VectorAt(vector) = (Floats)Splat(((Ints)VectorAt(vector))[0]);
   } else if (stride_ == 0) {
+    // A constant needs its spare lanes too, since a list of diagonals has none.
+    const bool constant = !by_token_ && CanShareDiagonals(strip_);
+    const int lanes = constant ? kLanes : rows;
+    const int last_head = constant ? strip_.sequence.team_size - 1 : kLanes - 1;
     char* picked = reinterpret_cast<char*>(upright.data);
-    for (int i = 0; i < rows; ++i) {
-      size == 4 ? memcpy(picked + 4 * i, rows_[i], 4) : memcpy(picked + 2 * i, rows_[i], 2);
+    for (int i = 0; i < lanes; ++i) {
+      const char* element = rows_[i & last_head];
+      size == 4 ? memcpy(picked + 4 * i, element, 4) : memcpy(picked + 2 * i, element, 2);
     }
-    WidenRow(dtype_, picked, 1, to.Become(kByRow, keys).data, rows);
+    WidenRow(dtype_, picked, 1, to.Become(constant ? kConstant : kByRow, strip_).data, lanes);
   } else if (strip_.keys_across) {
-    WidenRow(dtype_, rows_[0], stride_, to.Become(kByScore, keys).data, keys);
+    WidenRow(dtype_, rows_[0], stride_, to.Become(kByScore, strip_).data, keys);
   } else if (RowsAreApart(0)) {
     WidenRow(dtype_, rows_[0], stride_, upright.data, keys);
-    const Matrix home = to.Become(kByScore, keys);
+    const Matrix home = to.Become(kByScore, strip_);
     for (int64_t j = 0; j < keys; ++j) {
       int32_t bits;
       memcpy(&bits, upright.data + j, sizeof(bits));
       VectorAt(home[j]) = (Floats)Splat(bits);
     }
   } else if (RowsAreApart(-stride_)) {
-    float* diagonals = to.Become(kByDiagonal, keys).data;
+    float* diagonals = to.Become(kByDiagonal, strip_).data;
     WidenRow(dtype_, rows_[rows - 1], stride_, diagonals, keys + rows - 1);
     std::reverse(diagonals, diagonals + keys + rows - 1);
   } else if (stride_ != 1 && RowsAreApart(1)) {
-    const Matrix home = to.Become(kByScore, keys);
+    const Matrix home = to.Become(kByScore, strip_);
     for (int64_t j = 0; j < keys; ++j) {
       WidenRow(dtype_, rows_[0] + j * stride_ * size, 1, home[j], rows);
     }
   } else {
     for (int i = 0; i < rows; ++i) WidenRow(dtype_, rows_[i], stride_, upright[i], keys);
-    Transpose(upright, to.Become(kByScore, keys), rows, keys);
+    Transpose(upright, to.Become(kByScore, strip_), rows, keys);
   }
 }
 

@@ -5,9 +5,17 @@
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
-// What a register's numbers depend on. Only the last takes a vector of memory for each of a
-// strip's.
+// What a register's numbers depend on, beside the head. Only the last takes a vector of memory for
+// each of a strip's.
 enum Variation { kConstant = 0, kByRow = 1, kByDiagonal = 2, kByScore = kByRow | kByDiagonal };
+
+// Whether a strip's vectors can be windows on one list of its diagonals, from the highest down,
+// with the team's heads side by side. Each is then team_size elements before the one of the key
+// before.
+inline bool CanShareDiagonals(const Strip& strip) {
+  const uint32_t heads = strip.sequence.team_size;
+  return !strip.keys_across && heads < kLanes && (heads & (heads - 1)) == 0;
+}
 
 // A 32-bit number for each score of a strip. Vector i is at data + i * pitch, and may be unaligned.
 struct Numbers {
@@ -22,7 +30,7 @@ struct Numbers {
 struct Register {
   struct Memory {
     Floats vector;
-    Floats diagonals[kMaxStripVectors / kLanes + 1];  // From the highest down.
+    Floats diagonals[kMaxStripVectors / 2 + 1];
     Floats scores[kMaxStripVectors];
     LaneSet truths[kMaxStripVectors];
   };
@@ -33,15 +41,15 @@ struct Register {
   }
 
   // Makes this the register's variation, and returns where its vectors are to be written.
-  Matrix Become(Variation variation, int64_t vectors) {
+  Matrix Become(Variation variation, const Strip& strip) {
     if (variation == kByScore) {
       numbers = {home.data, home.pitch, variation};
       return home;
     }
-    float* data =
-        reinterpret_cast<float*>(variation == kByDiagonal ? memory->diagonals : &memory->vector);
-    numbers = variation == kByDiagonal ? Numbers{data + vectors - 1, -1, variation}
-                                       : Numbers{data, 0, variation};
+    const bool by_diagonal = variation == kByDiagonal;
+    float* data = reinterpret_cast<float*>(by_diagonal ? memory->diagonals : &memory->vector);
+    const int64_t pitch = by_diagonal ? -strip.sequence.team_size : 0;
+    numbers = {data - pitch * (strip.keys.size() - 1), pitch, variation};
     return {data, kLanes};
   }
 
@@ -72,6 +80,7 @@ class Operand {
 
   const Strip& strip_;
   int64_t dtype_;
+  bool by_token_;
   int64_t stride_;            // From one key to the next.
   const char* rows_[kLanes];  // At the strip's first key.
 };

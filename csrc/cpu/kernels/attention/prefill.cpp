@@ -75,7 +75,7 @@ class Prefiller {
     const AttentionProblem& p = problem_;
     const Range rows = item.rows.Piece(panel, kPanelRows);
     ReadRows(item.sequence, p.query, item.teams.begin, rows, upright_, p.width, p.scale);
-    Transpose(upright_, queries_[panel], rows.size(), p.width);
+    ToPanel(upright_, queries_[panel], rows.size(), p.width);
     Clear(weighted_[panel], RoundUp(p.value_width, kLanes), rows.size());
     for (int64_t i = 0; i < rows.size(); i += kLanes) {
       VectorAt(max_ + panel * kPanelRows + i) = Splat(kLowestMax);

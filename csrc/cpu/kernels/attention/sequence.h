@@ -84,6 +84,7 @@ struct Sequence {
 
   // The key on a query's diagonal 0.
   int64_t Position(int64_t query) const { return query + shift; }
+  int64_t PositionOf(Place query) const { return Position(query.token - tokens.begin); }
 
   // From the first key that the diagonals leave to position `left`, to the last for `right`.
   Range Band(int64_t left, int64_t right) const {

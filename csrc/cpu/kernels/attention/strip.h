@@ -37,7 +37,7 @@ struct Strip {
 
   // The key on each lane's diagonal 0.
   Ints Positions() const {
-    return ForLanes([&](Place at) { return sequence.Position(at.token - sequence.tokens.begin); });
+    return ForLanes([&](Place at) { return sequence.PositionOf(at); });
   }
 
   const Sequence& sequence;

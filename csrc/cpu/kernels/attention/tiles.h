@@ -96,14 +96,18 @@ void ForEachHead(const Sequence& sequence, const AttentionTensor& tensor, int64_
   }
 }
 
-// Also clears the rows that fill up their last vector.
 inline void ReadRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t team,
                      Range rows, Matrix to, int64_t columns, float factor = 1) {
   ForEachHead(sequence, tensor, team, rows, [&](const char* at, int64_t i, int64_t count) {
     Widen(sequence.problem.dtype, at, tensor.token_stride, {to[i], to.pitch * sequence.team_size},
           count, columns, factor);
   });
-  Clear(to.From(rows.size()), RoundUp(rows.size(), kLanes) - rows.size(), columns);
+}
+
+// Clears the rows that fill up the last vector, and then transposes.
+inline void ToPanel(Matrix upright, Matrix panel, int64_t rows, int64_t columns) {
+  Clear(upright.From(rows), RoundUp(rows, kLanes) - rows, columns);
+  Transpose(upright, panel, rows, columns);
 }
 
 inline void RequestRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t team,

@@ -32,7 +32,7 @@ class Visibility {
   struct Limits {
     int64_t rows;
     int64_t keys;       // At most kMaxPatchKeys.
-    int64_t least_gap;  // Fewer hidden keys than this cost less than another patch.
+    int64_t least_gap;  // A power of 2. Fewer hidden keys cost less than another patch.
     bool cuts_rows;
   };
 
@@ -68,9 +68,8 @@ class Visibility {
  private:
   // With the first and last of some rows, the keys that any of them sees. Reversed, that all see.
   Range Band(int64_t left_row, int64_t right_row) const {
-    const int64_t first = sequence_->tokens.begin;
-    return sequence_->Band(sequence_->Position(queries_[left_row].token - first),
-                           sequence_->Position(queries_[right_row].token - first));
+    return sequence_->Band(sequence_->PositionOf(queries_[left_row]),
+                           sequence_->PositionOf(queries_[right_row]));
   }
 
   LaneSet* VisibleLanes(int64_t row, int64_t key) const {
