@@ -37,6 +37,7 @@ struct BackwardItem {
 struct Common {
   const KeySums& key_sums;
   const KeySums& value_sums;
+  const MaskCache& mask_cache;
   Turns& turns;
 };
 
@@ -66,7 +67,7 @@ class Differentiator {
   void Run(const BackwardItem& item, const Common& common) {
     const Sequence& sequence = item.sequence;
     const int64_t panels = CeilDiv(item.rows.size(), kPanelRows), first_slot = sequence.slots.begin;
-    rules_.visibility.Start(sequence, item.team, item.rows);
+    rules_.visibility.Start(sequence, item.team, item.rows, &common.mask_cache);
     Range seen = sequence.SeenByAny(item.rows);
     seen.begin = rules_.visibility.FirstUnblocked(seen);
     common.turns.Reach(item.number, seen.empty() ? Turns::kPastAllSlots : first_slot + seen.begin);
@@ -278,6 +279,7 @@ int64_t AttentionBackward(const AttentionBackwardArgs& args, const AscendOpsDevi
   Differentiator(args, item_rows, most_keys, needed);
   const Scratch scratch(needed.bytes(), CountWorkers(device, items.size(), grain));
   Turns turns(items.size(), [&](int64_t number) { return item_at(number).share(); });
+  const MaskCache mask_cache(p);
   const KeySums key_sums(p, args.grad_key, p.width), value_sums(p, args.grad_value, p.value_width);
 
   key_sums.Start(device);
@@ -287,7 +289,7 @@ int64_t AttentionBackward(const AttentionBackwardArgs& args, const AscendOpsDevi
     const BackwardItem item = item_at(number);
     Arena arena(scratch.Of<void>(worker));
     Differentiator(args, item.rows.size(), most_keys, arena)
-        .Run(item, {key_sums, value_sums, turns});
+        .Run(item, {key_sums, value_sums, mask_cache, turns});
   });
   key_sums.Finish(device);
   value_sums.Finish(device);

@@ -31,7 +31,7 @@ class Blocks {
     const Range columns = Columns(keys);
     for (int64_t column = columns.begin; column < columns.end; ++column) {
       for (int64_t i = rows.begin; i < rows.end; i = rows_[i].next) {
-        if (State(i, column) != kHiddenBlock) {
+        if (rows_[i].states[column * problem_.blocks.column_stride] != kHiddenBlock) {
           return Greater(keys.begin, column * problem_.block_keys);
         }
       }
@@ -40,39 +40,47 @@ class Blocks {
   }
 
   States Look(Range rows, Range keys) const {
-    States found{};
+    uint8_t hidden = 0, partial = 0, full = 0;
     const Range columns = Columns(keys);
-    for (int64_t i = rows.begin; i < rows.end; i = rows_[i].next) {
-      for (int64_t column = columns.begin; column < columns.end; ++column) {
-        const char state = State(i, column);
-        found.hidden |= state == kHiddenBlock;
-        found.full |= state == kFullBlock;
-        found.partial |= state != kHiddenBlock && state != kFullBlock;
-      }
-      if (found.hidden && found.partial) break;
+    for (int64_t i = rows.begin; i < rows.end && !(hidden && partial); i = rows_[i].next) {
+      ForEachState(i, columns, [&](int64_t, uint8_t state) ASCEND_OPS_INLINE_LAMBDA {
+        hidden |= state == kHiddenBlock;
+        full |= state == kFullBlock;
+        partial |= (state != kHiddenBlock) & (state != kFullBlock);
+      });
     }
-    return found;
+    return {hidden != 0, partial != 0, full != 0};
   }
 
   // For a vector of rows, writes each key's lanes whose blocks are not hidden, and those whose
   // blocks are full. Returns the keys from the first to the last for which the two differ.
-  Range Mark(Range rows, Range keys, LaneSet* open, LaneSet* full) const {
-    Range partial{keys.end, keys.begin};
+  Range Mark(Range rows, Range keys, LaneSet* __restrict open, LaneSet* __restrict full) const {
     const Range columns = Columns(keys);
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      LaneSet open_lanes = 0, full_lanes = 0;
-      for (int64_t i = rows.begin; i < rows.end; i = rows_[i].next) {
-        const LaneSet lanes =
-            LowLanes(Lesser(rows_[i].next, rows.end) - rows.begin) - LowLanes(i - rows.begin);
-        open_lanes |= lanes & -(State(i, column) != kHiddenBlock);
-        full_lanes |= lanes & -(State(i, column) == kFullBlock);
-      }
-      const Range some = Range{0, keys.end}.Piece(column, problem_.block_keys).Within(keys);
-      std::fill_n(open + (some.begin - keys.begin), some.size(), open_lanes);
-      std::fill_n(full + (some.begin - keys.begin), some.size(), full_lanes);
-      if (open_lanes != full_lanes) partial = {Lesser(partial.begin, some.begin), some.end};
+    std::fill_n(open, columns.size(), 0);
+    std::fill_n(full, columns.size(), 0);
+    for (int64_t i = rows.begin; i < rows.end; i = rows_[i].next) {
+      const LaneSet lanes =
+          LowLanes(Lesser(rows_[i].next, rows.end) - rows.begin) - LowLanes(i - rows.begin);
+      ForEachState(i, columns, [&](int64_t at, uint8_t state) ASCEND_OPS_INLINE_LAMBDA {
+        open[at] |= state != kHiddenBlock ? lanes : 0;
+        full[at] |= state == kFullBlock ? lanes : 0;
+      });
     }
-    return partial;
+    Range partial{0, columns.size()};
+    while (!partial.empty() && open[partial.begin] == full[partial.begin]) ++partial.begin;
+    while (!partial.empty() && open[partial.end - 1] == full[partial.end - 1]) --partial.end;
+
+    // So far there is an entry for each column. They spread to the keys from the last one down.
+    const int64_t size = problem_.block_keys;
+    const auto keys_of = [&](Range some) {
+      return keys.Within({(columns.begin + some.begin) * size, (columns.begin + some.end) * size});
+    };
+    for (int64_t at = columns.size() - 1; size > 1 && at >= 0; --at) {
+      const Range some = keys_of({at, at + 1});
+      std::fill_n(open + (some.begin - keys.begin), some.size(), LaneSet{open[at]});
+      std::fill_n(full + (some.begin - keys.begin), some.size(), LaneSet{full[at]});
+    }
+    return keys_of(partial);
   }
 
  private:
@@ -86,8 +94,16 @@ class Blocks {
     return {keys.begin / problem_.block_keys, CeilDiv(keys.end, problem_.block_keys)};
   }
 
-  char State(int64_t row, int64_t column) const {
-    return rows_[row].states[column * problem_.blocks.column_stride];
+  // Calls body(i, state) for column i of these.
+  template <class Body>
+  ASCEND_OPS_INLINE void ForEachState(int64_t row, Range columns, const Body& body) const {
+    const int64_t stride = problem_.blocks.column_stride, count = columns.size();
+    const char* __restrict states = rows_[row].states + columns.begin * stride;
+    if (stride == 1) {
+      for (int64_t i = 0; i < count; ++i) body(i, states[i]);
+    } else {
+      for (int64_t i = 0; i < count; ++i) body(i, states[i * stride]);
+    }
   }
 
   const AttentionProblem& problem_;

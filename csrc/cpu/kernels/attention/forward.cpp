@@ -34,14 +34,6 @@ struct Splits {
   int64_t count;
 };
 
-bool CanBeDecodedTogether(const AttentionProblem& p) {
-  const auto varies = [](const AttentionTensor& tensor) {
-    return tensor.data && tensor.head_stride;
-  };
-  return p.key.column_stride == 1 && p.value.column_stride == 1 && !varies(p.mask) &&
-         !varies(p.blocks) && !MaskStepsReadHeads(p.program);
-}
-
 // The sizes of items, for a whole call.
 struct Bundling {
   Bundling(const AttentionProblem& p, int64_t threads) {
@@ -70,7 +62,8 @@ struct Bundling {
 
     // Heads that share a token's memory are read together. Each alone would be half as fast.
     const bool interleaved = p.key.head_stride < p.key.token_stride;
-    if (interleaved && CanBeDecodedTogether(p)) {
+    const bool adjacent = p.key.column_stride == 1 && p.value.column_stride == 1;
+    if (interleaved && adjacent && HeadsSeeTheSameKeys(p)) {
       const int64_t most = Lesser(kMaxDecodedTeams, decoded * teams / threads);
       decoded_teams = CeilDiv(teams, CeilDiv(teams, Greater<int64_t>(most, 1)));
     }
@@ -168,6 +161,7 @@ int64_t Attention(const AttentionArgs& args, const AscendOpsDevice& device) {
   const int64_t state_pitch = RoundUp(p.value_width, kLanes) + kLanes;
   const Scratch state_memory(waiting.size() * state_pitch * sizeof(float));
   const Matrix states{state_memory.Of<float>(), state_pitch};
+  const MaskCache mask_cache(p);
   const int64_t grain = GrainFor(items.size(), bundling.products);
   const int64_t prefilled_rows =
       Greater(bundling.prefilled_rows, args.max_scores ? bundling.decoded_rows : 0);
@@ -185,6 +179,7 @@ int64_t Attention(const AttentionArgs& args, const AscendOpsDevice& device) {
     // Under causality the last rows cost most, so they go first.
     const ForwardItem item{
         args,
+        mask_cache,
         sequence,
         Range{0, teams}.Piece(bundle / pieces, bundling.Teams(splits)),
         sequence.rows().Piece(pieces - 1 - bundle % pieces, bundling.Rows(splits)),

@@ -21,6 +21,7 @@ struct ForwardItem {
   void Deliver(int64_t team, Range some, const RowStates& states) const;
 
   const AttentionArgs& args;
+  const MaskCache& mask_cache;
   const Sequence& sequence;
   Range teams;
   Range rows;

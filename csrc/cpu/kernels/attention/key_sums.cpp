@@ -32,8 +32,9 @@ template <class Body>
 void KeySums::ForEachRow(const AscendOpsDevice& device, const Body& body) const {
   const int64_t heads = problem_.key_heads;
   const auto visit = [&](int64_t begin, int64_t end, int64_t) {
-    for (int64_t i = begin; i < end; ++i) {
-      body(Place{i / tokens_ / heads, i / tokens_ % heads, i % tokens_});
+    for (int64_t i = begin; i < end;) {
+      Place at{i / tokens_ / heads, i / tokens_ % heads, i % tokens_};
+      for (; i < end && at.token < tokens_; ++i, ++at.token) body(at);
     }
   };
   ParallelFor(device, entries_ * heads * tokens_, RowGrain(columns_), visit);

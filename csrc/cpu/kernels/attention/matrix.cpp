@@ -100,6 +100,12 @@ void Transpose(Matrix from, Matrix to, int64_t rows, int64_t columns) {
 
 void Clear(Matrix matrix, int64_t rows, int64_t columns) {
   if (rows == 0) return;
+  if (2 * RoundUp(columns, kLanes) < matrix.pitch) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      for (int64_t row = 0; row < rows; ++row) VectorAt(matrix[row] + column) = Floats{};
+    }
+    return;
+  }
   memset(matrix.data, 0, ((rows - 1) * matrix.pitch + RoundUp(columns, kLanes)) * sizeof(float));
 }
 

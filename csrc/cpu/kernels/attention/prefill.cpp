@@ -36,7 +36,7 @@ class Prefiller {
     const Sequence& sequence = item.sequence;
     const int64_t team = item.teams.begin, panels = CeilDiv(item.rows.size(), kPanelRows);
     const Range seen = sequence.SeenByAny(item.rows).Within(item.keys);
-    rules_.visibility.Start(sequence, team, item.rows);
+    rules_.visibility.Start(sequence, team, item.rows, &item.mask_cache);
     RequestRows(sequence, problem_.query, team, item.rows, problem_.width, prefetcher_);
 
     // A panel starts when it is first needed, which gives its queries time to arrive.

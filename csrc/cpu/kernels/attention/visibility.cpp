@@ -91,9 +91,11 @@ Visibility::Visibility(const AttentionProblem& problem, int64_t item_rows, const
       patches_(arena.Take<Patch>(CeilDiv(limits.rows, kLanes) *
                                  CeilDiv(limits.keys, limits.least_gap))) {}
 
-void Visibility::Start(const Sequence& sequence, int64_t team, Range item_rows) {
+void Visibility::Start(const Sequence& sequence, int64_t team, Range item_rows,
+                       const MaskCache* cache) {
   sequence_ = &sequence;
-  item_rows_ = item_rows.size();
+  item_rows_ = item_rows;
+  cache_ = cache;
   sequence.ForEachQuery(team, item_rows, [&](int64_t i, Place query) { queries_[i] = query; });
   if (problem_.blocks.data) blocks_.Start(queries_, item_rows.size());
 }
@@ -123,7 +125,15 @@ Patches Visibility::Look(Range rows, Range keys) {
     return {patches_, 1};
   }
   for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
-    Mark(row, by_blocks, by_steps, by_mask);
+    LaneSet* lanes = VisibleLanes(row, keys_.begin);
+    const auto mark = [&] { Mark(row, by_blocks, by_steps, by_mask); };
+    if (by_steps && cache_) {
+      cache_->Fill(sequence_->index, item_rows_.begin + row, keys_.begin / limits_.keys, keys_,
+                   lanes, mark);
+    } else {
+      mark();
+    }
+    new (seen_ + (row - rows.begin) / kLanes) KeySet(lanes, keys_.size());
   }
   count_ = 0;
   Cut({0, CeilDiv(rows.size(), kLanes)});
@@ -137,36 +147,34 @@ void Visibility::Mark(int64_t first_row, bool by_blocks, bool by_steps, bool by_
   const auto lanes_from = [&](int64_t key) { return VisibleLanes(first_row, key); };
   std::fill_n(lanes_from(keys_.begin), keys_.size(), 0);
 
-  if (!keys.empty()) {
-    const Strip strip = StripOf(rows, first_row, keys);
-    LaneSet* lanes = lanes_from(keys.begin);
-    Range partial = keys;
-    if (by_blocks) {
-      partial = blocks_.Mark(rows, keys, lanes, spare_);
-    } else {
-      std::fill_n(lanes, keys.size(), LowLanes(rows.size()));
-      if (by_steps) std::fill_n(spare_, keys.size(), 0);
-    }
-    for (int64_t key = partial.begin; by_steps && key < partial.end; key += kMaxStripVectors) {
-      const Range some = partial.Within({key, key + kMaxStripVectors});
-      const LaneSet* __restrict passed = interpreter_.RunMaskSteps(StripOf(rows, first_row, some));
-      const LaneSet* __restrict full = spare_ + (key - keys.begin);
-      LaneSet* __restrict open = lanes_from(key);
-      for (int64_t j = 0; j < some.size(); ++j) open[j] &= passed[j] | full[j];
-    }
-    if (by_mask) {
-      Operand::OfMask(strip).ReadTruths(spare_);
-      for (int64_t j = 0; j < keys.size(); ++j) lanes[j] &= spare_[j];
-    }
-    Range inner = keys.Within(Band(rows.end - 1, rows.begin));
-    if (inner.size() < keys.size()) {
-      if (inner.empty()) inner = {keys.end, keys.end};
-      const Ints positions = strip.Positions();
-      KeepWithinDiagonals(problem_, positions, {keys.begin, inner.begin}, lanes);
-      KeepWithinDiagonals(problem_, positions, {inner.end, keys.end}, lanes_from(inner.end));
-    }
+  if (keys.empty()) return;
+  const Strip strip = StripOf(rows, first_row, keys);
+  LaneSet* lanes = lanes_from(keys.begin);
+  Range partial = keys;
+  if (by_blocks) {
+    partial = blocks_.Mark(rows, keys, lanes, spare_);
+  } else {
+    std::fill_n(lanes, keys.size(), LowLanes(rows.size()));
+    if (by_steps) std::fill_n(spare_, keys.size(), 0);
   }
-  new (seen_ + (first_row - rows_.begin) / kLanes) KeySet(lanes_from(keys_.begin), keys_.size());
+  for (int64_t key = partial.begin; by_steps && key < partial.end; key += kMaxStripVectors) {
+    const Range some = partial.Within({key, key + kMaxStripVectors});
+    const LaneSet* __restrict passed = interpreter_.RunMaskSteps(StripOf(rows, first_row, some));
+    const LaneSet* __restrict full = spare_ + (key - keys.begin);
+    LaneSet* __restrict open = lanes_from(key);
+    for (int64_t j = 0; j < some.size(); ++j) open[j] &= passed[j] | full[j];
+  }
+  if (by_mask) {
+    Operand::OfMask(strip).ReadTruths(spare_);
+    for (int64_t j = 0; j < keys.size(); ++j) lanes[j] &= spare_[j];
+  }
+  Range inner = keys.Within(Band(rows.end - 1, rows.begin));
+  if (inner.size() < keys.size()) {
+    if (inner.empty()) inner = {keys.end, keys.end};
+    const Ints positions = strip.Positions();
+    KeepWithinDiagonals(problem_, positions, {keys.begin, inner.begin}, lanes);
+    KeepWithinDiagonals(problem_, positions, {inner.end, keys.end}, lanes_from(inner.end));
+  }
 }
 
 // Appends the cheapest patches for some vectors of rows, which go together or by halves, and
@@ -174,10 +182,11 @@ void Visibility::Mark(int64_t first_row, bool by_blocks, bool by_steps, bool by_
 int64_t Visibility::Cut(Range vectors) {
   KeySet seen = seen_[vectors.begin];
   for (int64_t i = vectors.begin + 1; i < vectors.end; ++i) seen.Include(seen_[i]);
-  // Products of few rows cost a fifth of a vector more, and each costs as much as a gap.
+  // A patch costs as much as a gap. Narrow products cost more for each row, and those of one vector
+  // cannot keep two multipliers busy.
   int64_t cost = 0;
   seen.ForEachRun(limits_.least_gap, [&](Range run) {
-    cost += (run.size() + limits_.least_gap) * (5 * vectors.size() + 1);
+    cost += (run.size() + limits_.least_gap) * Greater<int64_t>(5 * vectors.size() + 1, 7);
   });
   if (limits_.cuts_rows && vectors.size() > 1 && cost > 0) {
     const int64_t before = count_, middle = vectors.begin + CeilDiv(vectors.size(), 2);

@@ -7,6 +7,7 @@
 #include "cpu/kernels/attention/blocks.h"
 #include "cpu/kernels/attention/interpreter.h"
 #include "cpu/kernels/attention/key_set.h"
+#include "cpu/kernels/attention/mask_cache.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
@@ -39,7 +40,9 @@ class Visibility {
   Visibility(const AttentionProblem& problem, int64_t item_rows, const Limits& limits,
              Interpreter& interpreter, Arena& arena);
 
-  void Start(const Sequence& sequence, int64_t team, Range item_rows);
+  // A cache is only for looks at panels and tiles.
+  void Start(const Sequence& sequence, int64_t team, Range item_rows,
+             const MaskCache* cache = nullptr);
 
   // For a vector of rows, or what is left of `rows` from `first` on.
   Strip StripOf(Range rows, int64_t first, Range keys) const {
@@ -49,7 +52,7 @@ class Visibility {
 
   // The first of these keys that blocks do not hide from the whole item, or their end.
   int64_t FirstUnblocked(Range keys) const {
-    return problem_.blocks.data ? blocks_.FirstUnblocked({0, item_rows_}, keys) : keys.begin;
+    return problem_.blocks.data ? blocks_.FirstUnblocked({0, item_rows_.size()}, keys) : keys.begin;
   }
 
   // Patches that cover every visible score. They, and the rest below, hold until the next look.
@@ -89,7 +92,8 @@ class Visibility {
   KeySet* seen_;  // For each vector of rows.
   Patch* patches_;
   const Sequence* sequence_ = nullptr;
-  int64_t item_rows_ = 0;
+  const MaskCache* cache_ = nullptr;
+  Range item_rows_{};
   // Of the last look.
   Range rows_{};
   Range keys_{};
