@@ -9,10 +9,6 @@ namespace {
 ASCEND_OPS_INLINE Ints IntMinimum(Ints a, Ints b) { return a < b ? a : b; }
 ASCEND_OPS_INLINE Ints IntMaximum(Ints a, Ints b) { return a < b ? b : a; }
 
-bool NeedsRegisters(const AttentionProblem& p) {
-  return p.program.registers > 0 || (p.mask.data && p.mask_dtype != kBool);
-}
-
 // A source as the vectors that a result of this variation is computed from.
 Numbers AsStored(Numbers source, Variation result, int64_t vectors) {
   if (result != kByDiagonal || source.variation == kConstant) return source;
@@ -35,11 +31,6 @@ bool MaskStepsReadHeads(const AttentionProgram& program) {
   }
   return false;
 }
-
-Interpreter::Interpreter(const AttentionProblem& p, Arena& arena)
-    : program_(p.program),
-      memory_(arena.Take<Register::Memory>(NeedsRegisters(p) ? p.program.registers + 1 : 0)),
-      upright_(Matrix::Take(arena, NeedsRegisters(p) ? kLanes : 0, kMaxStripVectors)) {}
 
 void Interpreter::RunScoreSteps(const Strip& strip, Matrix scores) {
   Start(strip);
@@ -104,7 +95,9 @@ void Interpreter::Map(int to, Numbers a, Numbers b, Function function) {
   a = AsStored(a, variation, vectors_);
   b = AsStored(b, variation, vectors_);
   const Matrix out = registers_[to].Become(variation, *strip_);
-  for (int64_t i = 0, count = CountStored(variation, *strip_); i < count; ++i) {
+  const int64_t count = CountStored(variation, *strip_);
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < count; ++i) {
     VectorAt(out[i]) = (Floats)function(a[i], b[i]);
   }
 }

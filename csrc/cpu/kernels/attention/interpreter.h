@@ -23,7 +23,10 @@ class ProgramSums;
 
 class Interpreter {
  public:
-  Interpreter(const AttentionProblem& problem, Arena& arena);
+  Interpreter(const AttentionProblem& p, Arena& arena)
+      : program_(p.program),
+        memory_(arena.Take<Register::Memory>(NeedsRegisters(p) ? p.program.registers + 1 : 0)),
+        upright_(Matrix::Take(arena, NeedsRegisters(p) ? kLanes : 0, kMaxStripVectors)) {}
 
   // These two work in place. Gradients follow the scores of the same strip, with nothing between.
   void RunScoreSteps(const Strip& strip, Matrix scores);
@@ -37,6 +40,10 @@ class Interpreter {
   Numbers Read(const Operand& operand);
 
  private:
+  static bool NeedsRegisters(const AttentionProblem& p) {
+    return p.program.registers > 0 || (p.mask.data && p.mask_dtype != kBool);
+  }
+
   void Start(const Strip& strip);
   void Bind(int number, Matrix contents);
   void Settle(int number);  // Spreads a register over its home.

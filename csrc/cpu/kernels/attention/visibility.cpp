@@ -78,19 +78,6 @@ void KeepWithinDiagonals(const AttentionProblem& p, Ints positions, Range keys, 
 
 }  // namespace
 
-Visibility::Visibility(const AttentionProblem& problem, int64_t item_rows, const Limits& limits,
-                       Interpreter& interpreter, Arena& arena)
-    : problem_(problem),
-      limits_(limits),
-      interpreter_(interpreter),
-      blocks_(problem, item_rows, arena),
-      queries_(arena.Take<Place>(item_rows)),
-      visible_(arena.Take<LaneSet>(CeilDiv(limits.rows, kLanes) * limits.keys)),
-      spare_(arena.Take<LaneSet>(limits.keys)),
-      seen_(arena.Take<KeySet>(CeilDiv(limits.rows, kLanes))),
-      patches_(arena.Take<Patch>(CeilDiv(limits.rows, kLanes) *
-                                 CeilDiv(limits.keys, limits.least_gap))) {}
-
 void Visibility::Start(const Sequence& sequence, int64_t team, Range item_rows,
                        const MaskCache* cache) {
   sequence_ = &sequence;
@@ -120,11 +107,11 @@ Patches Visibility::Look(Range rows, Range keys) {
   const bool by_blocks = states.hidden || (by_steps && states.full);
   const bool by_diagonals = keys_.Within(Band(rows.end - 1, rows.begin)).size() < keys_.size();
   hides_ = by_mask || by_steps || by_blocks || by_diagonals;
-  if (!hides_) {
-    patches_[0] = {rows_, keys_};
-    return {patches_, 1};
-  }
-  for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
+  // Diagonals leave no gaps, and hide too little of two vectors to part them.
+  const int64_t vectors = CeilDiv(rows.size(), kLanes);
+  const bool cuts =
+      by_mask || by_steps || by_blocks || (by_diagonals && limits_.cuts_rows && vectors > 2);
+  for (int64_t row = rows.begin; hides_ && row < rows.end; row += kLanes) {
     LaneSet* lanes = VisibleLanes(row, keys_.begin);
     const auto mark = [&] { Mark(row, by_blocks, by_steps, by_mask); };
     if (by_steps && cache_) {
@@ -133,10 +120,14 @@ Patches Visibility::Look(Range rows, Range keys) {
     } else {
       mark();
     }
-    new (seen_ + (row - rows.begin) / kLanes) KeySet(lanes, keys_.size());
+    if (cuts) new (seen_ + (row - rows.begin) / kLanes) KeySet(lanes, keys_.size());
   }
   count_ = 0;
-  Cut({0, CeilDiv(rows.size(), kLanes)});
+  if (cuts) {
+    Cut({0, vectors});
+  } else {
+    patches_[count_++] = {rows_, keys_};
+  }
   return {patches_, count_};
 }
 
@@ -145,7 +136,7 @@ void Visibility::Mark(int64_t first_row, bool by_blocks, bool by_steps, bool by_
   const Range rows = rows_.Within({first_row, first_row + kLanes});
   const Range keys = keys_.Within(Band(rows.begin, rows.end - 1));
   const auto lanes_from = [&](int64_t key) { return VisibleLanes(first_row, key); };
-  std::fill_n(lanes_from(keys_.begin), keys_.size(), 0);
+  if (keys.size() < keys_.size()) std::fill_n(lanes_from(keys_.begin), keys_.size(), 0);
 
   if (keys.empty()) return;
   const Strip strip = StripOf(rows, first_row, keys);

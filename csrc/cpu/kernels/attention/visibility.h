@@ -38,7 +38,17 @@ class Visibility {
   };
 
   Visibility(const AttentionProblem& problem, int64_t item_rows, const Limits& limits,
-             Interpreter& interpreter, Arena& arena);
+             Interpreter& interpreter, Arena& arena)
+      : problem_(problem),
+        limits_(limits),
+        interpreter_(interpreter),
+        blocks_(problem, item_rows, arena),
+        queries_(arena.Take<Place>(item_rows)),
+        visible_(arena.Take<LaneSet>(CeilDiv(limits.rows, kLanes) * limits.keys)),
+        spare_(arena.Take<LaneSet>(limits.keys)),
+        seen_(arena.Take<KeySet>(CeilDiv(limits.rows, kLanes))),
+        patches_(arena.Take<Patch>(CeilDiv(limits.rows, kLanes) *
+                                   CeilDiv(limits.keys, limits.least_gap))) {}
 
   // A cache is only for looks at panels and tiles.
   void Start(const Sequence& sequence, int64_t team, Range item_rows,
