@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from torch_ascend_ops._attention.reference import strips
 
@@ -11,3 +12,10 @@ def small_tiles(monkeypatch):
         return strips.TileShape(3 if split_heads else 1000, 4, 6)
 
     monkeypatch.setattr(strips, "tile_shape", tile_shape)
+
+
+@pytest.fixture
+def threads():
+    usual = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(usual)

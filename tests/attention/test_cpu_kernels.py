@@ -14,13 +14,6 @@ INPUTS = ("query", "key", "value")
 CAUSAL = {"max_diagonal": 0, "align_ends": True}
 
 
-@pytest.fixture
-def threads():
-    usual = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(usual)
-
-
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
