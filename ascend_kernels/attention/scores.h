@@ -18,13 +18,14 @@ __host__ __aicore__ inline ScratchSizes ScoresScratch(const Problem& p, uint32_t
   const bool blocks = p.blocks.states.address != 0;
   ScratchSizes sizes{};
   if (blocks || program.work_tiles > 0 || HasSteps(program.mask)) sizes.work = pass_floats;
+  sizes.second_work = sizes.work;
+  sizes.work += Greater(program.work_tiles > 1 ? pass_floats : 0, program.has_diagonal ? kDiagonalWorkFloats : 0);
   if (p.mask_bytes == 1) sizes.work = Greater(sizes.work, tile_floats / 2);
-  if (p.mask_bytes == 2 || p.softcap > kLargestPlainCap) sizes.work = tile_floats;
-  if (program.work_tiles > 1) sizes.second_work = pass_floats;
+  if (p.mask_bytes == 2 || p.softcap > kLargestPlainCap) sizes.work = Greater(sizes.work, tile_floats);
   if (blocks || program.has_distance) sizes.ramp = kMaxTilePitch;
   if (program.loads) sizes.staging_bytes = StagingBytes(program, pass_floats);
   if (blocks) sizes.staging_bytes = Greater(sizes.staging_bytes, pass_floats);
-  sizes.staging_slots = program.loads > 1 ? 2 : sizes.staging_bytes > 0;
+  sizes.staging_slots = program.loads + blocks > 1 ? 2 : sizes.staging_bytes > 0;
   return sizes;
 }
 

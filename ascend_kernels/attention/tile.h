@@ -92,11 +92,12 @@ __aicore__ inline void BytesToHalves(const LocalTensor<half>& to, const LocalTen
 
 // In floats, but for the staging. What is not needed is 0.
 struct ScratchSizes {
-  uint32_t work, second_work, ramp;
+  uint32_t work, ramp;
+  uint32_t second_work;  // Where that starts, within the work.
   uint32_t staging_slots, staging_bytes;
 
   __host__ __aicore__ inline uint32_t Bytes() const {
-    return (work + second_work + ramp) * sizeof(float) + staging_slots * staging_bytes;
+    return (work + ramp) * sizeof(float) + staging_slots * staging_bytes;
   }
 };
 
@@ -104,9 +105,7 @@ struct ScratchSizes {
 struct TileScratch {
   __aicore__ inline TileScratch(AscendC::TPipe& pipe, const ScratchSizes& sizes) {
     if (sizes.work) work = Reserve<TPosition::VECCALC, float>(pipe, sizes.work * sizeof(float));
-    if (sizes.second_work) {
-      second_work = Reserve<TPosition::VECCALC, float>(pipe, sizes.second_work * sizeof(float));
-    }
+    if (sizes.second_work < sizes.work) second_work = work[sizes.second_work];
     if (sizes.ramp) {
       ramp = Reserve<TPosition::VECCALC, float>(pipe, sizes.ramp * sizeof(float));
       Ramp(ramp, sizes.ramp, 1.0f);
@@ -121,7 +120,8 @@ struct TileScratch {
     return staging.template DeQue<T>();
   }
 
-  LocalTensor<float> work, second_work;
+  LocalTensor<float> work;
+  LocalTensor<float> second_work;  // Past the part of the work that a pass uses.
   LocalTensor<float> ramp;  // 0, 1, 2, ...
   AscendC::TQue<TPosition::VECIN, 1> staging;
 };

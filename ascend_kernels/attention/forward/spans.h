@@ -43,8 +43,8 @@ class SpanWalk {
     uint32_t column = 0;
     while (!Done() && column < t_.step_keys) {
       KeySpan* const last = spans.list + spans.count - (spans.count > 0);
-      if (spans.count > 0 && last->key + last->keys == next_.key && last->blocks == next_.blocks &&
-          last->mask_blocks == next_.mask_blocks) {
+      if (spans.count > 0 && last->key + last->keys == next_.key && last->blocks == next_.blocks) {
+        last->mask_blocks |= next_.mask_blocks;
         last->keys += next_.keys;
       } else {
         next_.column = column;

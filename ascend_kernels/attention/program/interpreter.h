@@ -1,6 +1,7 @@
 // Runs a program's steps on a vector core. Each step is one pass or a few over whole registers.
 #pragma once
 
+#include "attention/program/gather.h"
 #include "attention/program/loads.h"
 
 namespace ascend_ops::attention {
@@ -55,7 +56,7 @@ class Interpreter {
       } else if (step.opcode >= kStepAdd) {
         OnFloats(step);
       } else {
-        Fill(step, loads);
+        Fill(step, loads, tile);
       }
       VectorBarrier();
     }
@@ -100,7 +101,7 @@ class Interpreter {
                                     : Constant(immediate);
   }
 
-  __aicore__ inline void Fill(const ProgramStep& step, Loads& loads) const {
+  __aicore__ inline void Fill(const ProgramStep& step, Loads& loads, const ScoreTile& tile) const {
     const LocalTensor<float> to = Floats(step.to);
     switch (step.opcode) {
       case kStepFill:
@@ -108,7 +109,8 @@ class Interpreter {
       case kStepCopy:
         return CopyLines<float>({to, 0}, {Floats(step.a), 0}, 1, count_);
       case kStepGather:
-        return loads.Gather(step, to, Integers(step.a), choice_);
+        return TableReader(scratch_, floats_, tile)
+            .Gather(to, program_.operands[step.b], step.immediate, Integers(step.a), choice_);
       case kStepDistance:
         return loads.Distance(to);
       default:

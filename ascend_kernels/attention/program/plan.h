@@ -32,10 +32,9 @@ struct Program {
   uint8_t tile_of[kMaxProgramRegisters], bits_of[kMaxProgramRegisters];
   uint32_t tiles, bit_tiles;
   uint32_t work_tiles;  // 0 to 2, for what a single step keeps.
-  uint32_t has_distance;
-  uint32_t loads;  // Steps that copy from global memory.
-  // The widest element of the operands that differ along both axes, or 0.
-  uint32_t dense_bytes, diagonal_bytes;
+  uint32_t has_distance, has_diagonal;
+  uint32_t loads;        // Steps that copy from global memory.
+  uint32_t dense_bytes;  // The widest element of the operands that fill a tile, or 0.
   ProgramStep steps[kMaxProgramSteps];
   Operand operands[kMaxProgramOperands];
 };
@@ -159,7 +158,7 @@ inline void CountNeeds(Program& program) {
     if (s.opcode == kStepGather) program.dense_bytes = 4;  // A window of the table is like a tile.
     if (!IsLoad(s) || program.operands[s.a].column_stride == 0) continue;
     if (s.opcode == kStepLoadDiagonal) {
-      program.diagonal_bytes = Greater(program.diagonal_bytes, DtypeBytes(s.b));
+      program.has_diagonal = 1;
     } else if (program.operands[s.a].token_stride != 0) {
       program.dense_bytes = Greater(program.dense_bytes, DtypeBytes(s.b));
     }
