@@ -25,7 +25,8 @@ __host__ __aicore__ inline ScratchSizes ScoresScratch(const Problem& p, uint32_t
   if (blocks || program.has_distance) sizes.ramp = kMaxTilePitch;
   if (program.loads) sizes.staging_bytes = StagingBytes(program, pass_floats);
   if (blocks) sizes.staging_bytes = Greater(sizes.staging_bytes, pass_floats);
-  sizes.staging_slots = program.loads + blocks > 1 ? 2 : sizes.staging_bytes > 0;
+  // A second slot lets a load start while the one before it is in use.
+  if (sizes.staging_bytes) sizes.staging_slots = program.dense_bytes && program.loads == 1 ? 1 : 2;
   return sizes;
 }
 

@@ -41,13 +41,14 @@ inline bool PairsPay(const Problem& p, int64_t cores) {
   return 2 * 8 * DivideUp(LikelyTasks(p, 2), cores) < 9 * DivideUp(LikelyTasks(p, 1), cores);
 }
 
+// In whole cycles of the bank groups, so that what follows stays half a cycle off the inputs.
 inline uint32_t ScratchBytes(const Tiling& t) {
   uint32_t bytes = 2 * kSpreadFloats * sizeof(float);
   for (uint32_t pitch = kRepeatFloats; pitch <= t.step_keys; pitch += kRepeatFloats) {
     const TileShape tile{ChunkRows(t.tile_floats, pitch), pitch, pitch, TileLayout::kNd};
     bytes = Greater(bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
   }
-  return bytes;
+  return RoundUp(bytes, kBankCycleFloats * sizeof(float));
 }
 
 // Every instruction has a start-up, so large tiles and passes count for more than a second buffer
