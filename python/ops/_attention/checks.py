@@ -59,7 +59,7 @@ def check_problem(p: Problem) -> None:
         check_probability(OP, p.dropout_p)
     elif p.dropout_p:
         raise ValueError(f"{OP}: dropout_p={p.dropout_p} needs dropout_seeds")
-    if p.program or p.captured:
+    if p.program:
         _check_program(p)
     if p.blocks is not None:
         _check_blocks(p)
@@ -122,8 +122,8 @@ def _check_ranges(p: Problem) -> None:
 
 def _check_program(p: Problem) -> None:
     reads = parse(p.program).reads()
-    if {read.value for read in reads} != {*range(len(p.captured))}:
-        raise ValueError(f"{OP}: the program must read each of {len(p.captured)} captured tensors")
+    if not {read.value for read in reads} <= {*range(len(p.captured))}:
+        raise ValueError(f"{OP}: the program reads more than the {len(p.captured)} captured tensors")
     leading, tokens, slots = (p.sequences(), p.query.shape[1]), p.query.shape[2], p.slots()
     for read in reads:
         name, tensor, dtypes = (

@@ -127,10 +127,10 @@ def version_of(tensor: Tensor) -> int:
 
 
 def subgraph_operator(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """An operator `(f, *args)` for which Dynamo makes a graph of f, with all that f captures lifted.
+    """An operator `(f, *args)`. Dynamo makes a graph of f, and lifts what f captures to arguments.
 
-    When the outer graph runs, the operator is `function(that graph, *its arguments)`. torch does not
-    support subclassing BaseHOP outside its tree, but has no other hook for this in every release.
+    When the outer graph runs, the operator is `function(that graph, *its arguments)`. torch does
+    not support subclasses of BaseHOP outside its tree, but 2.7 has no other hook for this.
     """
     from torch._higher_order_ops import BaseHOP
 

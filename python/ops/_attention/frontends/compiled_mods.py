@@ -7,7 +7,6 @@ graph is run, or traced for a backend, that graph is the mod that our tracer see
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ..._runtime.torch_private import subgraph_operator
 from ..ops import fused_attention
 from ..problem import Problem
 from ..program.lookups import IndexByTensors
-from .mods import Mods, attend_with_mods
+from .mods import Mods, attend_eagerly
 
 
 class _Subgraph:
@@ -38,6 +37,14 @@ class _Subgraph:
 _as_subgraph = subgraph_operator("ascend_attention_mods", _Subgraph)
 
 
+@torch.compiler.assume_constant_result
+def _index_by_tensors(on: bool) -> bool:
+    """Runs while Dynamo traces, for its own fake tensors. Dynamo restores the modes at its end."""
+    mode = IndexByTensors()
+    mode.__enter__() if on else mode.__exit__(None, None, None)
+    return on
+
+
 def attend_compiled(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
     op, score_mod, mask_mod, leading, q_offset, _ = mods
     tokens, slots = p.query.shape[2], p.key.shape[2]
@@ -49,17 +56,15 @@ def attend_compiled(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
 
     def both(score: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
         # A subgraph may neither write to its arguments nor return them.
-        with IndexByTensors() if leading is None else nullcontext():
-            results = [
-                score
-                if score_mod is None
-                else score_mod(score.clone(), *[i.clone() for i in indices])
-            ]
-            if mask_mod is not None:
-                results.append(mask_mod(*[i.clone() for i in indices]))
-        return tuple([result.clone() for result in results])
+        if score_mod is not None:
+            score = score_mod(score.clone(), *[index.clone() for index in indices])
+        if mask_mod is None:
+            return (score.clone(),)
+        return score.clone(), mask_mod(*[index.clone() for index in indices]).clone()
 
+    _index_by_tensors(True)
     subgraph = _as_subgraph(both, *examples)[0]
+    _index_by_tensors(False)
     return _attend(subgraph, examples, op, mask_mod is not None, leading, q_offset, *p)
 
 
@@ -88,4 +93,5 @@ def _attend(
     mods = Mods(
         op, score_mod, mask_mod if has_mask else None, leading, q_offset, leading is not None
     )
-    return attend_with_mods(Problem(*p), mods)
+    # Dynamo gets here if it could not follow a mod, and has broken its graph.
+    return torch.compiler.disable(attend_eagerly)(Problem(*p), mods)

@@ -20,7 +20,7 @@ from ..program.hoisting import BOTH, Known, for_each_score
 from ..program.lookups import IndexByTensors
 from ..program.registers import Unsupported
 from ..program.replay import Replayed
-from ..program.stand_ins import Untraceable
+from ..program.stand_ins import StandInsFirst, Untraceable
 from ..program.tracer import Evaluator, Tracer
 from ..reference import loop, strips
 from ..reference.variant import only_where
@@ -43,6 +43,10 @@ def attend_with_mods(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
         from .compiled_mods import attend_compiled  # Slow: it imports Dynamo.
 
         return attend_compiled(p, mods)
+    return attend_eagerly(p, mods)
+
+
+def attend_eagerly(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
     if not torch.compiler.is_compiling():
         check_size(p)
     if any(size == 0 for size in (*p.query.shape[:3], p.slots())):
@@ -70,13 +74,21 @@ def _with_program(p: Problem, mods: Mods) -> Problem:
         axes = range(4) if per_score else (len(shape) - 2, len(shape) - 1)
         return [tracer.index(axis, mods.q_offset if axis == len(shape) - 2 else 0) for axis in axes]
 
+    def run(mod: Callable[..., Any], *args: Tensor) -> Any:
+        with StandInsFirst():
+            return mod(*args)
+
     score, visible = tracer.score(), None
     if mods.score is not None:
-        score = _checked_score(mods.op, mods.score(score, *indices()), score.shape)
+        score = _checked_score(mods.op, run(mods.score, score, *indices()), score.shape)
     if mods.mask is not None:
-        visible = _checked_mask(mods.op, mods.mask(*indices()))
+        visible = _checked_mask(mods.op, run(mods.mask, *indices()))
     program, captured = tracer.program(score, visible)
     captured = [t if t.dim() == 1 else as_batch(t, shape) for t in captured]
+    if torch.is_grad_enabled() and private.can_read(query):
+        # The program reads copies. With the originals saved too, a write to one is an error.
+        originals = [t for t in tracer.captured.values() if t.device == query.device]
+        captured += [t.detach() for t in originals if not t.is_inference()]
     return p.replace(program=program.text(), captured=captured)
 
 

@@ -247,5 +247,4 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "bitwise_left_shift": lambda input, other: input * _shift(other),
     "bitwise_right_shift": lambda input, other: input.binary("floor_divide", _shift(other)),
     "detach": lambda input: input.unary("detach") if input.type == FLOAT else input,
-    "clone": lambda input, memory_format=None: input,
 }

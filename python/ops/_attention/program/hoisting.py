@@ -14,6 +14,7 @@ from .functions import COMPARISONS
 
 # What a value varies with, besides the batch and the head.
 NEITHER, QUERY, KEY, DIAGONAL, BOTH = "", "query", "key", "diagonal", "both"
+INT32_MAX = (1 << 31) - 1
 
 
 @dataclass(eq=False)
@@ -45,56 +46,64 @@ def common_along(values: Sequence[Known]) -> str | None:
     return None if len(alongs) > 1 or BOTH in alongs else next(iter(alongs), NEITHER)
 
 
-def on_diagonals(name: str, args: Sequence[Any], diagonals: Tensor) -> list[Known] | None:
+def is_wide(x: Any) -> bool:
+    """Whether it is an integer that may need more than 32 bits."""
+    is_long = isinstance(x, Known) and x.tensor.dtype is torch.int64
+    return is_long and (x.limit is None or x.limit >= INT32_MAX)
+
+
+def on_diagonals(name: str, args: Sequence[Any], queries: int, keys: int) -> list[Known] | None:
     """For a sum, difference or comparison that depends on key - query alone, its new arguments.
 
     They are those of query 0, and of keys that run on past both ends.
     """
-    if len(args) != 2 or not all(isinstance(x, Known) and x.slope for x in args):
+    if name not in ("add", "sub", *COMPARISONS) or len(args) != 2:
         return None
     a, b = args
-    cancels = a.slope == -b.slope if name == "add" else a.slope == b.slope
-    if (
-        {a.along, b.along} != {QUERY, KEY}
-        or not cancels
-        or name not in ("add", "sub", *COMPARISONS)
-    ):
+    if not all(isinstance(x, Known) and x.slope for x in args) or a.along == b.along:
         return None
+    if a.slope != (-b.slope if name == "add" else b.slope):
+        return None
+    of_query, of_key = (a, b) if a.along == QUERY else (b, a)
+    steps = torch.arange(1 - queries, keys, device=a.tensor.device) * of_key.slope
     limit = None if a.limit is None or b.limit is None else a.limit + b.limit
-    return [
-        Known(x.tensor[..., :1, :], limit=0 if limit else None)
-        if x.along == QUERY
-        else Known(
-            x.tensor[..., :1] + (diagonals * x.slope).to(x.tensor.dtype), DIAGONAL, limit=limit
-        )
-        for x in args
-    ]
+    # Limits add up, so one of the two carries the whole.
+    first = Known(of_query.tensor[..., :1, :], limit=0)
+    line = Known(of_key.tensor[..., :1] + steps.to(of_key.tensor.dtype), DIAGONAL, limit=limit)
+    return [first, line] if of_query is a else [line, first]
 
 
-def slope_of(name: str, args: Sequence[Any]) -> int | None:
-    """Of an integer result."""
+def describe_integer(result: Known, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Gives an elementwise function's result its slope and its limit, if it has them."""
+    dtype = result.tensor.dtype
+    if dtype not in (torch.int32, torch.int64) or not {*kwargs} <= {"min", "max"}:
+        return
+    result.limit = _limit(name, [x for x in (*args, *kwargs.values()) if x is not None])
+    if dtype is torch.int64 or (result.limit is not None and result.limit < INT32_MAX // 2):
+        result.slope = _slope(name, args)  # Otherwise it may have wrapped round.
+
+
+def _slope(name: str, args: Sequence[Any]) -> int | None:
     slopes: list[Any] = [x.slope if isinstance(x, Known) and x.along else 0 for x in args]
     if None in slopes:
         return None
     if name == "mul" and type(args[1]) is int:
         return slopes[0] * args[1]
-    signs = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1,), "clone": (1,)}.get(name)
+    signs = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1,)}.get(name)
     return signs and sum(sign * slope for sign, slope in zip(signs, slopes, strict=True))
 
 
-def limit_of(name: str, args: Sequence[Any]) -> int | None:
-    """Of an integer result."""
-    given = [x for x in args[name == "where" :] if x is not None]
-    limits: list[Any] = [abs(x) if type(x) is int else getattr(x, "limit", None) for x in given]
-    if name == "remainder" or (name == "clamp" and len(limits) == 3):
+def _limit(name: str, args: Sequence[Any]) -> int | None:
+    limits: list[Any] = [abs(x) if type(x) is int else getattr(x, "limit", None) for x in args]
+    if name in ("remainder", "where") or (name == "clamp" and len(limits) == 3):
         limits = limits[1:]
-    elif name == "floor_divide" and type(args[1]) is int and args[1] and limits[0] is not None:
-        return limits[0] // limits[1] + 1
     if None in limits:
         return None
+    if name == "floor_divide":
+        return limits[0] // limits[1] + 1 if type(args[1]) is int else limits[0]
     if name in ("add", "sub", "rsub", "mul"):
         return limits[0] * limits[1] if name == "mul" else sum(limits)
-    bounded = ("remainder", "clamp", "minimum", "maximum", "where", "abs", "neg", "clone")
+    bounded = ("remainder", "clamp", "minimum", "maximum", "where", "abs", "neg")
     return max(limits) if name in bounded else None
 
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .functions import type_of
+from .functions import lacking, type_of
 from .graph import BOOL, INT64, Term
 from .hoisting import BOTH, DIAGONAL, Known
 from .stand_ins import StandIn
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
+from .values import Values
 
 _MOST_GROWTH = 8  # A lookup may be made whole if it is at most this many times its table.
 
@@ -25,6 +23,9 @@ class Lookup(NamedTuple):
 
     table: Tensor
     indices: tuple[Any, ...]  # Known or Term, for its leading axes.
+
+    def evaluated(self, values: Values) -> Known | Term:
+        return _evaluate(values, self)
 
 
 def indexed_axes_first(table: Tensor, key: Any) -> tuple[Tensor, list[Tensor], list[int]]:
@@ -57,65 +58,67 @@ class IndexByTensors(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def look_up(tracer: Tracer, table: Tensor, key: Any) -> StandIn | None:
+def look_up(values: Values, table: Tensor, key: Any) -> StandIn | None:
     """`table[key]`, or None if that is not one element, or one row, for each score."""
     entries = key if isinstance(key, tuple) else (key,)
     given = [entry for entry in entries if isinstance(entry, (Tensor, list))]
     if any(isinstance(x, list) or x.dtype not in (torch.int32, torch.int64) for x in given):
         return None
-    if not tracer.per_score:
-        return None if isinstance(table, StandIn) else _for_tiles(tracer, table, entries)
+    if not isinstance(table, StandIn):
+        values.captured[id(table)] = table
+    if not values.per_score:
+        return None if isinstance(table, StandIn) else _for_tiles(values, table, entries)
     lookup = table.value if isinstance(table, StandIn) else Lookup(table, ())
     if not isinstance(lookup, Lookup) or any(index.dim() for index in given):
         return None
     whole_axes = (slice(None),) * len(lookup.indices)
     view, indices, _ = indexed_axes_first(lookup.table, (*whole_axes, *entries))
     # The axes that were indexed before have ended up behind the new ones.
-    lookup = Lookup(view, (*map(tracer.value_of, indices), *lookup.indices))
+    lookup = Lookup(view, (*map(values.value_of, indices), *lookup.indices))
     if own_shape := view.shape[len(lookup.indices) :]:
-        return tracer.stand_in(lookup, own_shape)
-    return tracer.stand_in(evaluate(tracer, lookup), ())
+        return values.stand_in(lookup, own_shape)
+    return values.stand_in(_evaluate(values, lookup), ())
 
 
-def _for_tiles(tracer: Tracer, table: Tensor, entries: tuple[Any, ...]) -> StandIn | None:
+def _for_tiles(values: Values, table: Tensor, entries: tuple[Any, ...]) -> StandIn | None:
     """The axes that `entries` leave whole must come first. They are then batch and head axes."""
     view, indices, axes = indexed_axes_first(table, entries)
     shape, kept = torch.broadcast_shapes(*(i.shape for i in indices)), view.shape[len(axes) :]
-    if axes[0] != len(kept) or len(shape) < 2 or len(kept) + len(shape) > tracer.rank:
+    if axes[0] != len(kept) or len(shape) < 2 or len(kept) + len(shape) > values.rank:
         return None
     ranges = [
         torch.arange(size, device=view.device).view(-1, *[1] * (len(kept) - 1 - axis + len(shape)))
         for axis, size in enumerate(kept)
     ]
-    lookup = Lookup(view, tuple(map(tracer.value_of, (*indices, *ranges))))
-    return tracer.stand_in(evaluate(tracer, lookup), (*kept, *shape))
+    lookup = Lookup(view, tuple(map(values.value_of, (*indices, *ranges))))
+    return values.stand_in(_evaluate(values, lookup), (*kept, *shape))
 
 
-def evaluate(tracer: Tracer, lookup: Lookup) -> Known | Term:
+def _evaluate(values: Values, lookup: Lookup) -> Known | Term:
     table, indices = lookup
     if all(isinstance(index, Known) for index in indices):
-        along = tracer.common_along(indices)
-        if along is None and (view := _as_view(tracer, lookup)) is not None:
+        along = values.common_along(indices)
+        if along is None and (view := _as_view(values, lookup)) is not None:
             return Known(view, BOTH)
         if along is not None or _is_small(lookup):
-            source = tracer.widened(table) if table.requires_grad else table
+            source = values.widened(table) if table.requires_grad else table
             found = source[tuple(index.tensor for index in indices)]
-            return tracer.known(found, BOTH if along is None else along)
+            return values.known(found, BOTH if along is None else along)
     if table.dim() > len(indices):
-        raise tracer.lacking("a row of a tensor for each score")
-    return _gather(tracer, table, indices)
+        raise lacking("a row of a tensor for each score")
+    return _gather(values, table, indices)
 
 
-def _as_view(tracer: Tracer, lookup: Lookup) -> Tensor | None:
+def _as_view(values: Values, lookup: Lookup) -> Tensor | None:
     """If each index is a different one of batch, head, query and key."""
     table, axes = lookup.table, [index.axis for index in lookup.indices]
     if None in axes or len(set(axes)) != table.dim() or len(axes) != table.dim():
         return None
-    if any(size < tracer.shape[axis] for size, axis in zip(table.shape, axes, strict=True)):
+    if any(size < values.shape[axis] for size, axis in zip(table.shape, axes, strict=True)):
         return None
-    view = table[tuple(slice(tracer.shape[axis]) for axis in axes)]
+    view = table[tuple(slice(values.shape[axis]) for axis in axes)]
     view = view.permute(sorted(range(len(axes)), key=axes.__getitem__))
-    return view[tuple(slice(None) if axis in axes else None for axis in range(tracer.rank))]
+    return view[tuple(slice(None) if axis in axes else None for axis in range(values.rank))]
 
 
 def _is_small(lookup: Lookup) -> bool:
@@ -126,9 +129,9 @@ def _is_small(lookup: Lookup) -> bool:
     return math.prod(shape) <= _MOST_GROWTH * table.numel()
 
 
-def _gather(tracer: Tracer, table: Tensor, indices: tuple[Any, ...]) -> Term:
+def _gather(values: Values, table: Tensor, indices: tuple[Any, ...]) -> Term:
     """Hoisted indices become offsets in torch, which also wraps and checks them."""
-    graph, offsets, place = tracer.graph, dict[str, Tensor](), tracer.graph.constant(0, INT64)
+    graph, offsets, place = values.graph, dict[str, Tensor](), values.graph.constant(0, INT64)
     for axis, index in enumerate(indices):
         size, stride = table.shape[axis], math.prod(table.shape[axis + 1 :])
         if isinstance(index, Known):
@@ -138,10 +141,10 @@ def _gather(tracer: Tracer, table: Tensor, indices: tuple[Any, ...]) -> Term:
             position = graph.add("position", INT64, index.to(INT64), value=int(size))
             place = position * int(stride) + place
     for along, offset in offsets.items():
-        place = tracer.term(Known(offset, along, limit=int(table.numel()))) + place
+        place = values.term(Known(offset, along, limit=int(table.numel()))) + place
     kind = type_of(table.dtype)
     flat = (
         table.reshape(-1) if table.is_floating_point() or kind == INT64 else table.int().reshape(-1)
     )
-    gathered = graph.add("gather", type_of(flat.dtype), place, value=tracer.capture(flat))
+    gathered = graph.add("gather", type_of(flat.dtype), place, value=values.operand(flat))
     return gathered.to(BOOL) if kind == BOOL else gathered

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..._runtime import torch_private as private
 from .functions import NAMES
 from .hoisting import found
 from .registers import Unsupported
 
-_DESCRIBING = {"get", "dim", "size", "numel", "len", "hash", "is_floating_point", "is_complex"}
-_READING = {"item", "tolist", "numpy", "array", "index", "iter", "setitem", "repr", "format"}
+_DESCRIBING = {"get", "dim", "numel", "len", "hash", "is_floating_point", "is_complex"}
+_READING = {"item", "tolist", "numpy", "array", "index", "iter", "setitem"}
 
 
 class Untraceable(Unsupported):
@@ -27,11 +28,12 @@ class Untraceable(Unsupported):
 class StandIn(Tensor):
     tracer: Any
     value: Any
+    sizes: torch.Size
 
     @staticmethod
-    def __new__(cls, tracer: Any, value: Any, shape: Sequence[int], dtype: torch.dtype) -> StandIn:
+    def __new__(cls: type[StandIn], tracer: Any, value: Any, shape: Sequence[int], dtype: torch.dtype) -> StandIn:
         self = private.tensor_without_data(cls, shape, dtype=dtype, device=tracer.device)
-        self.tracer, self.value = tracer, value
+        self.tracer, self.value, self.sizes = tracer, value, torch.Size(shape)
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -41,6 +43,11 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         spelling = getattr(func, "__name__", "")
         name, kwargs = spelling.strip("_"), kwargs or {}
+        if name == "size" or func == Tensor.shape.__get__:  # torch.jit.trace would record the call.
+            axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+            return args[0].sizes if axis is None else args[0].sizes[axis]
+        if name in ("repr", "format"):
+            return f"a stand-in of {args[0].dtype} and shape {list(args[0].sizes)}"
         if name in _DESCRIBING:
             return super().__torch_function__(func, (cls,), args, kwargs)
         if (spelling.startswith("__") and name in ("bool", "int", "float")) or name in _READING:
@@ -58,6 +65,15 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise Untraceable(f"reaches {func} other than through a torch function")
+
+
+class StandInsFirst(TorchFunctionMode):
+    """Keeps calls on stand-ins from other modes, such as torch.export's, which would read them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if found(StandIn, args, kwargs):
+            return StandIn.__torch_function__(func, types, args, kwargs)
+        return func(*args, **kwargs or {})
 
 
 class AutogradWatch:

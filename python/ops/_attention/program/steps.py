@@ -49,10 +49,14 @@ def lower_backward(derivative: Derivative, sums_gradient: bool) -> Lowered:
     """The sums are those of the derivative, and then, if asked for, that of the gradient itself."""
     if (count := len(derivative.sums) + sums_gradient) > MAX_SUMS:
         raise TooLarge(f"{count} captured tensors that need gradients", MAX_SUMS)
-    return _lower(derivative.program, derivative, sums_gradient)
+    try:
+        return _lower(derivative.program, derivative, sums_gradient)
+    except TooLarge:
+        return _lower(derivative.program, derivative, sums_gradient, recomputes=True)
 
 
-def _lower(program: Program, derivative: Derivative | None, sums_gradient: bool) -> Lowered:
+def _lower(program: Program, derivative: Derivative | None, sums_gradient: bool, recomputes: bool = False) -> Lowered:
+    """With `recomputes`, the gradient steps keep only the score, which takes fewer registers."""
     operands: dict[Node, int] = {}
     score, mask = _Writer(program, operands), _Writer(program, operands)
     modified = score.in_register(score.value(program.score), FLOAT)
@@ -60,7 +64,11 @@ def _lower(program: Program, derivative: Derivative | None, sums_gradient: bool)
     gradient, result = _Writer(program, operands), None
     if derivative is not None:
         # What does not depend on the score is cheaper to make again than to keep in a register.
-        gradient.values = {i: x for i, x in score.values.items() if _varies(program.nodes, i)}
+        gradient.values = {
+            i: x
+            for i, x in score.values.items()
+            if x is score.input or (not recomputes and _varies(program.nodes, i))
+        }
         if sums_gradient:
             gradient.write("Sum", None, gradient.input, fields={"b": len(derivative.sums)})
         for number, (read, place) in enumerate(derivative.sums):
