@@ -91,6 +91,9 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow_path"):
+            item.add_marker(pytest.mark.filterwarnings("ignore::torch_ascend_ops.SlowPathWarning"))
     if config.getoption("--device") not in (None, "cpu"):
         items[:] = [item for item in items if "target" in item.fixturenames]
     if config.getoption("--build"):

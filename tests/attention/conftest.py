@@ -3,6 +3,8 @@ import torch
 
 from torch_ascend_ops._attention.reference import strips
 
+from .variants import kernel_dtype
+
 
 @pytest.fixture
 def small_tiles(monkeypatch):
@@ -19,3 +21,9 @@ def threads():
     usual = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(usual)
+
+
+@pytest.fixture
+def dtype(backend):
+    """One in which the backend's kernels take a call."""
+    return kernel_dtype(backend)

@@ -1,8 +1,11 @@
 """Attention by its definition: float64, the whole score matrix, and nothing of the package."""
 
+import functools
 import math
 
 import torch
+
+from .problems import assert_within_bounds
 
 
 def qkv(q_len=11, kv_len=13, heads=4, kv_heads=4, dtype=torch.float32, device="cpu"):
@@ -24,12 +27,15 @@ def oracle(
     sinks=None,
     score_mod=None,
     dropout_factors=1.0,
+    plain=False,
 ):
-    """(out, lse)."""
-    query, key, value = query.double(), key.double(), value.double()
+    """(out, lse). With `plain`, the two products keep the inputs' type, as in a model's own code."""
+    if not plain:
+        query, key, value = query.double(), key.double(), value.double()
     if enable_gqa:
         key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    scores = scores.double()
     q_pos = torch.arange(query.size(-2), device=query.device)[:, None] + q_offset
     kv_pos = torch.arange(key.size(-2), device=query.device)[None, :]
     if softcap is not None:
@@ -54,7 +60,7 @@ def oracle(
     logits = logits.masked_fill(blind, 0)
     weights = logits.softmax(-1).masked_fill(blind, 0)[..., :-1]
     lse = logits.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
-    return (weights * dropout_factors) @ value, lse
+    return (weights * dropout_factors).to(value.dtype) @ value, lse
 
 
 def with_gradients(outputs, inputs, retain_graph=False):
@@ -77,12 +83,30 @@ def assert_matches(actual, expected):
         )
 
 
+def assert_agrees(actual, dtype, compute):
+    """`compute(attention)` gives the expected values, from an oracle for inputs of `dtype`.
+
+    In 16 bits the bounds are those of `check_problem`, where the first result counts as `out`.
+    """
+    exact = compute(oracle)
+    if dtype.itemsize > 2:
+        return assert_matches(actual, exact)
+
+    def named(results):
+        names = ["out", *range(1, len(results))]
+        return {name: t.detach().cpu().double() for name, t in zip(names, results, strict=True)}
+
+    plain = compute(functools.partial(oracle, plain=True))
+    assert_within_bounds(named(actual), named(exact), named(plain), dtype, "")
+
+
 def check(attention, inputs, device, **options):
     """Compares `attention(*inputs, **options)` with the oracle in values and gradients."""
-    ours = [t.detach().to(device).requires_grad_(t.is_floating_point()) for t in inputs]
-    exact = [t.detach().double().requires_grad_() if t.is_floating_point() else t for t in inputs]
-    actual = attention(*ours, **options, return_lse=True)
-    assert_matches(
-        with_gradients(actual, [t for t in ours if t.requires_grad]),
-        with_gradients(oracle(*exact, **options), [t for t in exact if t.requires_grad]),
-    )
+
+    def run(function, tensors):
+        leaves = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+        return with_gradients(function(*leaves, **options), [t for t in leaves if t.requires_grad])
+
+    doubles = [t.double() if t.is_floating_point() else t for t in inputs]
+    actual = run(functools.partial(attention, return_lse=True), [t.to(device) for t in inputs])
+    assert_agrees(actual, inputs[0].dtype, lambda f: run(f, doubles if f is oracle else inputs))

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_ascend_ops
 from torch_ascend_ops import flash_attention
 
-from .oracle import assert_matches, check, oracle, qkv, with_gradients
+from .oracle import assert_agrees, assert_matches, check, oracle, qkv, with_gradients
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
@@ -37,11 +37,26 @@ def in_some_tiles_only(slope):
 
 
 def ignoring_the_scores(slope):
-    return lambda s, i, j: slope[(i + j) % 4].expand_as(s)
+    return lambda s, i, j: slope[(i - j) % 4].expand_as(s)
 
 
 def saving_its_result(slope):
     return lambda s, i, j: torch.sigmoid(s * slope[1])
+
+
+def mixing_the_heads(slope):
+    return lambda s, i, j: torch.einsum("bhls,hg->bgls", s, slope[:, None] * slope) + s.shape[1] * s
+
+
+def through_a_custom_function(slope):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    return lambda s, i, j: Reversed.apply(s) * Reversed.apply(slope)[0]
+
+
+NOT_ELEMENTWISE = in_some_tiles_only, mixing_the_heads, through_a_custom_function
 
 
 @pytest.mark.parametrize("inputs_need_gradients", [True, False])
@@ -51,21 +66,24 @@ def saving_its_result(slope):
         in_place,
         through_a_table,
         through_a_tensor_made_from_it,
-        in_some_tiles_only,
         ignoring_the_scores,
         saving_its_result,
+        *(pytest.param(make, marks=pytest.mark.slow_path) for make in NOT_ELEMENTWISE),
     ],
 )
-def test_captured_tensors_get_gradients(make_score_mod, inputs_need_gradients):
-    inputs = [t.requires_grad_(inputs_need_gradients) for t in qkv()]
-    slope = torch.randn(4, requires_grad=True)
-    wanted = [t for t in (*inputs, slope) if t.requires_grad]
-    actual, expected = (
-        with_gradients(function(*inputs, is_causal=True, score_mod=make_score_mod(slope)), wanted)
-        for function in (attention, oracle)
-    )
-    assert expected[-1].any()
-    assert_matches(actual, expected)
+def test_captured_tensors_get_gradients(device, dtype, make_score_mod, inputs_need_gradients):
+    given = *qkv(dtype=dtype), torch.randn(4) / 2
+
+    def run(function, device="cpu", wide=torch.float64):
+        inputs = [t.detach().to(device).requires_grad_(inputs_need_gradients) for t in given[:3]]
+        slope = given[3].detach().to(device, wide).requires_grad_()
+        wanted = [t for t in (*inputs, slope) if t.requires_grad]
+        results = function(*inputs, is_causal=True, score_mod=make_score_mod(slope))
+        return with_gradients(results, wanted)
+
+    actual = run(attention, device, torch.float32)
+    assert actual[-1].any()
+    assert_agrees(actual, dtype, run)
 
 
 def test_a_score_mod_may_return_a_tensor_of_the_callers():
@@ -79,36 +97,34 @@ def test_a_score_mod_may_return_a_tensor_of_the_callers():
     assert torch.equal(bias, before)
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "message"),
-    [
-        (1.0, 2.0, "gave other scores"),
-        (torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), "did not read"),
-    ],
+each_scaling = pytest.mark.parametrize(
+    "scaled",
+    [torch.mul, pytest.param(lambda s, slope: s.sin() * slope, marks=pytest.mark.slow_path)],
 )
-def test_a_variable_that_changes_before_the_backward_is_an_error(first, second, message):
-    q, k, v = qkv()
-    slope = first
-    out = flash_attention(q.requires_grad_(), k, v, score_mod=lambda s, i, j: s * slope)
-    slope = second
-    with pytest.raises(RuntimeError, match=message):
-        out.sum().backward()
 
 
-def test_a_tensor_captured_through_a_custom_function_is_an_error():
-    class Double(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: 2 * x)
-        backward = staticmethod(lambda ctx, grad: 2 * grad)
+@each_scaling
+@pytest.mark.parametrize("first", [1.5, torch.tensor(1.5)])
+def test_the_backward_is_that_of_the_forwards_variables(scaled, first):
+    inputs, slope = [t.requires_grad_() for t in qkv()], first
+    actual = attention(*inputs, score_mod=lambda s, i, j: scaled(s, slope))
+    expected = oracle(*inputs, score_mod=lambda s, i, j: scaled(s, slope))
+    slope = slope + 1
+    assert_matches(with_gradients(actual, inputs), with_gradients(expected, inputs))
 
-    slope = torch.ones((), requires_grad=True)
-    out = flash_attention(*qkv(), score_mod=lambda s, i, j: s * Double.apply(slope))
-    with pytest.raises(RuntimeError, match=r"not to an autograd\.Function"):
+
+@each_scaling
+def test_a_write_to_a_captured_tensor_before_the_backward_is_an_error(scaled):
+    (q, k, v), slopes = qkv(), torch.rand(13)
+    out = flash_attention(q.requires_grad_(), k, v, score_mod=lambda s, i, j: scaled(s, slopes[j]))
+    slopes.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
 
 
 @pytest.mark.backends("sim")
-def test_the_backward_recomputes_on_the_backend_of_the_forward(backend):
-    q, k, v = qkv()
+def test_the_backward_recomputes_on_the_backend_of_the_forward(backend, dtype):
+    q, k, v = qkv(dtype=dtype)
     for forward, backward in (("sim", "reference"), ("reference", "sim")):
         with torch_ascend_ops.use_backend(forward):
             out = flash_attention(q.requires_grad_(), k, v)
@@ -118,9 +134,9 @@ def test_the_backward_recomputes_on_the_backend_of_the_forward(backend):
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointing_replays_dropout_and_score_mod(use_reentrant):
-    q, k, v = qkv()
-    slope = torch.randn(4, requires_grad=True)
+def test_checkpointing_replays_dropout_and_score_mod(device, dtype, use_reentrant):
+    q, k, v = qkv(dtype=dtype, device=device)
+    slope = torch.randn(4, device=device, requires_grad=True)
 
     def layer(q):
         return flash_attention(q, k, v, dropout_p=0.5, score_mod=through_a_table(slope * 2))
@@ -164,26 +180,26 @@ def test_second_derivative_when_only_value_needs_gradients():
 
 
 @pytest.mark.backends("reference", "cpu", "sim")  # The oracle needs float64.
-def test_torch_func_and_forward_mode(device):
-    q, k, v = qkv(device=device)
+@pytest.mark.parametrize("forward_mode", [False, pytest.param(True, marks=pytest.mark.slow_path)])
+@pytest.mark.parametrize("make_score_mod", [through_a_table, through_a_tensor_made_from_it])
+def test_torch_func_and_forward_mode(device, dtype, forward_mode, make_score_mod):
+    q, k, v = qkv(dtype=dtype, device=device)
     masks, slope = torch.rand(3, 11, 13, device=device) > 0.3, torch.randn(4, device=device)
 
     def transformed(function):
         def run(q, slope, mask=None):
-            options = {"is_causal": True, "window": 7, "score_mod": through_a_table(slope)}
+            options = {"is_causal": True, "window": 7, "score_mod": make_score_mod(slope)}
             return function(q, k, v, mask, **options)[0].float()
 
         gradient = torch.func.grad(lambda *args: run(*args).square().sum(), (0, 1))
+        if not forward_mode:
+            each = torch.vmap(gradient, (None, None, 0))(q, slope, masks)
+            return [run(q, slope), *gradient(q, slope), *each]
         with forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(run(q, forward_ad.make_dual(slope, slope))).tangent
-        return [
-            *gradient(q, slope),
-            *torch.func.jvp(run, (q, slope), (q.flip(0), slope)),
-            *torch.vmap(gradient, (None, None, 0))(q, slope, masks),
-            tangent,
-        ]
+        return [*torch.func.jvp(run, (q, slope), (q.flip(0), slope)), tangent]
 
-    assert_matches(transformed(attention), transformed(oracle))
+    assert_agrees(transformed(attention), dtype, transformed)
 
 
 def test_score_mod_compiles_to_one_graph_for_every_batch_size():

@@ -1,5 +1,6 @@
 """flash_attention against float64 and scaled_dot_product_attention."""
 
+import functools
 import math
 
 import pytest
@@ -11,9 +12,12 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from torch_ascend_ops import flash_attention, merge_attention
+from torch_ascend_ops import SlowPathWarning, flash_attention, merge_attention
 
-from .oracle import assert_matches, check, oracle, qkv, with_gradients
+from .oracle import assert_agrees, assert_matches, check, oracle, qkv, with_gradients
+
+
+with_lse = functools.partial(flash_attention, return_lse=True)
 
 
 def distance_penalty(scores, q_pos, kv_pos):
@@ -22,13 +26,12 @@ def distance_penalty(scores, q_pos, kv_pos):
 
 @pytest.mark.usefixtures("small_tiles")
 @given(data=st.data())
-def test_any_mix_of_options(device, data):
+def test_any_mix_of_options(device, backend, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 99)))
     q_len, kv_len = draw(st.integers(0, 11)), draw(st.integers(0, 17))
     score_mod = draw(st.sampled_from([None, distance_penalty]))
-    # With score_mod, 16-bit results are rounded once. The op's are held to a bound of their own.
-    dtypes = [torch.float32, torch.bfloat16, torch.float16] if score_mod else [torch.float32]
+    dtypes = [torch.bfloat16, torch.float16, *[torch.float32] * 2 * (backend not in ("sim", "npu"))]
     inputs = qkv(q_len, kv_len, 4, draw(st.sampled_from([1, 2, 4])), draw(st.sampled_from(dtypes)))
     if draw(st.booleans()):
         inputs = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in inputs]
@@ -62,6 +65,7 @@ def test_every_way_a_diagonal_crosses_a_tile(device, window):
         check(flash_attention, inputs, device, is_causal=True, q_offset=q_offset, window=window)
 
 
+@pytest.mark.slow_path
 @pytest.mark.backends("reference", "cpu", "npu")
 @pytest.mark.parametrize("options", [{}, {"is_causal": True, "q_offset": 700, "window": 900}])
 def test_tiles_of_full_size(device, options):
@@ -116,48 +120,76 @@ def test_causal_bias(lengths, is_causal):
 
 
 @pytest.mark.usefixtures("small_tiles")
-def test_sinks_join_the_denominator_even_of_blind_rows(device):
-    sinks = torch.tensor([0.5, -math.inf, 30.0, -2.0], device=device)
-    inputs = [t.requires_grad_() for t in (*qkv(kv_heads=2, device=device), sinks)]
-    exact = [t.detach().cpu().double().requires_grad_() for t in inputs]
-    options = {"is_causal": True, "q_offset": -5, "enable_gqa": True}
-    actual = flash_attention(*inputs[:3], sinks=sinks, return_lse=True, **options)
-    expected = oracle(*exact[:3], sinks=exact[3], **options)
-    assert_matches(with_gradients(actual, inputs), with_gradients(expected, exact))
+def test_sinks_join_the_denominator_even_of_blind_rows(device, dtype):
+    inputs = *qkv(kv_heads=2, dtype=dtype), torch.tensor([0.5, -math.inf, 30.0, -2.0])
+
+    def run(attention, device="cpu"):
+        q, k, v, sinks = leaves = [t.detach().to(device).requires_grad_() for t in inputs]
+        options = {"is_causal": True, "q_offset": -5, "enable_gqa": True, "sinks": sinks}
+        return with_gradients(attention(q, k, v, **options), leaves)
+
+    assert_agrees(run(with_lse, device), dtype, run)
 
 
-def test_parts_merge_into_the_whole(device):
+def test_parts_merge_into_the_whole(device, dtype):
     def in_two_parts(q, k, v, is_causal, return_lse):
         options = {"is_causal": is_causal, "return_lse": return_lse}
         first = flash_attention(q, k[..., :6, :], v[..., :6, :], **options)
         second = flash_attention(q, k[..., 6:, :], v[..., 6:, :], q_offset=-6, **options)
         return merge_attention(*first, *second)
 
-    check(in_two_parts, qkv(), device, is_causal=True)
+    check(in_two_parts, qkv(dtype=dtype), device, is_causal=True)
 
 
 @pytest.mark.usefixtures("small_tiles")
-def test_a_row_masked_with_the_lowest_float_is_uniform_in_the_backward_too(device):
-    q, k, v = qkv(device=device)
-    mask = torch.full((11, 13), torch.finfo(torch.float32).min, device=device)
-    flash_attention(q, k, v.requires_grad_(), mask).sum().backward()
-    assert_matches([v.grad], [torch.full(v.shape, 11 / 13)])
+@pytest.mark.parametrize("by", ["a mask", "a mod"])
+def test_a_row_masked_with_the_lowest_float_is_uniform_in_the_backward_too(device, dtype, by):
+    (q, k, v), lowest = qkv(8, 16, dtype=dtype, device=device), torch.finfo(torch.float32).min
+    options = {"attn_mask": torch.full((8, 16), lowest, device=device)}
+    if by == "a mod":
+        options = {"score_mod": lambda s, i, j: s + lowest}
+    flash_attention(q, k, v.requires_grad_(), **options).sum().backward()
+    assert_matches([v.grad], [torch.full(v.shape, 8 / 16)])
+
+
+@pytest.mark.parametrize("queries", [2, 40])
+def test_huge_logits(device, dtype, queries):
+    q, k, v = (t.to(dtype) for t in torch.randn(3, 1, 2, 40, 64))
+    q, k = q[:, :, :queries] * 2048, k * 2048  # Each row picks one key.
+    out = flash_attention(q.to(device), k.to(device), leaf := v.to(device).requires_grad_())
+    picks = F.one_hot((q.double() @ k.double().mT).argmax(3), 40).sum(2)
+    assert_matches(torch.autograd.grad(out.sum(), leaf), [picks[..., None].expand(v.shape)])
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3), (1, 0, 2, 3), (0, 1, 2, 3)])
+@pytest.mark.parametrize("score_mod", [None, distance_penalty])
+def test_results_lie_as_the_inputs_do(device, dtype, order, score_mod):
+    """The first is a model's [B, S, H, E], and the second nn.MultiheadAttention's [S, B, H, E]."""
+    back = [order.index(axis) for axis in range(4)]
+    inputs = [t.permute(order).contiguous().permute(back) for t in qkv(dtype=dtype)]
+    check(flash_attention, inputs, device, score_mod=score_mod)
+    inputs = [
+        t.to(device).permute(order).contiguous().permute(back).requires_grad_() for t in inputs
+    ]
+    out = flash_attention(*inputs, score_mod=score_mod)
+    for result in (out, *torch.autograd.grad(out.sum(), inputs)):
+        assert result.permute(order).is_contiguous()
 
 
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("garbage", [math.nan, math.inf])
-def test_hidden_keys_may_hold_anything(device, garbage):
+def test_hidden_keys_may_hold_anything(device, dtype, garbage):
     def with_garbage(q, k, v, mask, **options):
         k = k.clone()
         k[..., (2, 11, 12), :] = garbage
         return flash_attention(q, k, v, mask, **options)
 
-    check(with_garbage, [*qkv(), torch.arange(13) != 2], device, is_causal=True)
+    check(with_garbage, [*qkv(dtype=dtype), torch.arange(13) != 2], device, is_causal=True)
 
 
 @pytest.mark.usefixtures("small_tiles")
-def test_a_nan_key_spoils_exactly_the_rows_that_see_it(device):
-    q, k, v = qkv(device=device)
+def test_a_nan_key_spoils_exactly_the_rows_that_see_it(device, dtype):
+    q, k, v = qkv(dtype=dtype, device=device)
     k[..., 5, 0] = math.nan
     out = flash_attention(q, k, v, is_causal=True, window=3)
     assert out.isnan().any(-1).tolist() == [[[5 <= i <= 7 for i in range(11)]] * 4] * 2
@@ -185,20 +217,24 @@ def test_autocast_rounds_inputs_and_output_only(device):
 
 
 @pytest.mark.usefixtures("small_tiles")
-def test_dropout_uses_one_mask_both_ways(device):
-    q, k, v = inputs = [t.requires_grad_() for t in qkv(device=device)]
+def test_dropout_uses_one_mask_both_ways(device, dtype):
+    q, k, v = inputs = [t.requires_grad_() for t in qkv(dtype=dtype, device=device)]
     torch.manual_seed(1)
     with torch.no_grad():  # With the identity as values, the output is the weights.
-        kept = flash_attention(q, k, torch.eye(13, device=device), dropout_p=0.25) != 0
+        kept = flash_attention(q, k, torch.eye(13).to(v), dropout_p=0.25) != 0
     assert abs(kept.float().mean() - 0.75) < 4 * math.sqrt(0.25 * 0.75 / kept.numel())
     assert not torch.equal(kept[..., :4, :6], kept[..., 4:8, :6])
 
+    def expected(attention):
+        leaves = [t.detach().cpu().requires_grad_() for t in inputs]
+        return with_gradients(
+            attention(*leaves, dropout_factors=kept.cpu().double() / 0.75), leaves
+        )
+
     torch.manual_seed(1)
-    actual = flash_attention(q, k, v, dropout_p=0.25, return_lse=True)
+    actual = with_lse(q, k, v, dropout_p=0.25)
     assert not torch.equal(actual[0], flash_attention(q, k, v, dropout_p=0.25))
-    exact = [t.detach().cpu().double().requires_grad_() for t in inputs]
-    expected = oracle(*exact, dropout_factors=kept.cpu().double() / 0.75)
-    assert_matches(with_gradients(actual, inputs), with_gradients(expected, exact))
+    assert_agrees(with_gradients(actual, inputs), dtype, expected)
     assert not flash_attention(q, k, v, dropout_p=1.0).any()
 
 
@@ -206,7 +242,7 @@ def test_the_loop_skips_hidden_tiles():
     def flops(**options):
         q = torch.empty(8, 8192, 64, device="meta", requires_grad=True)
         with FlopCounterMode(display=False) as counter:
-            flash_attention(q, q, q, score_mod=lambda s, i, j: s, **options).sum().backward()
+            flash_attention(q, q, q, score_mod=lambda s, i, j: s.sin(), **options).sum().backward()
         return counter.get_total_flops()
 
     assert flops(is_causal=True) < 0.6 * flops()
@@ -216,7 +252,8 @@ def test_the_loop_skips_hidden_tiles():
 @pytest.mark.usefixtures("small_tiles")
 def test_the_loop_skips_tiles_that_a_boolean_mask_hides():
     seen, mask = [], (torch.arange(13) >= 6) & (torch.arange(13) < 9)
-    flash_attention(*qkv(), mask, score_mod=lambda s, i, j: seen.append(int(j[0, 0])) or s)
+    with pytest.warns(SlowPathWarning):
+        flash_attention(*qkv(), mask, score_mod=lambda s, i, j: seen.append(int(j[0, 0])) or s)
     assert set(seen) == {6}
 
 
@@ -235,8 +272,10 @@ def test_the_loops_memory_is_linear_and_the_host_never_waits():
     saved = []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with Watch() as watch, hooks:
-        flash_attention(q, q, q, None, 0.1, True, score_mod=lambda s, i, j: s).sum().backward()
-    assert sum(t.numel() for t in saved) < 5 * q.numel()
+        flash_attention(
+            q, q, q, None, 0.1, True, score_mod=lambda s, i, j: s.sin()
+        ).sum().backward()
+    assert sum({id(t): t.numel() for t in saved}.values()) < 5 * q.numel()
     assert watch.largest <= 1 << 25
 
 
@@ -279,11 +318,13 @@ def test_bad_arguments(change, error, message):
 
 
 @pytest.mark.usefixtures("small_tiles")
-def test_score_mod_may_keep_its_scores(device):
+@pytest.mark.slow_path
+def test_a_score_mod_that_reads_its_scores_gets_real_ones(device):
     q, k, v = qkv(device=device)
     kept = []
 
     def keep(scores, q_pos, kv_pos):
+        assert scores.isfinite().all()
         kept.append((scores, q_pos, kv_pos))
         return scores
 

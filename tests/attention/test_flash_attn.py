@@ -12,7 +12,7 @@ from torch_ascend_ops import flash_attn as fa
 from torch_ascend_ops._attention.cache import append
 
 from . import oracle as definition
-from .oracle import assert_matches, oracle
+from .oracle import assert_agrees, assert_matches, oracle
 
 # Both sides of a comparison share the views that unpack their inputs.
 with_gradients = functools.partial(definition.with_gradients, retain_graph=True)
@@ -43,7 +43,7 @@ def one_sequence(n, q, k, v, causal=False, window_size=(-1, -1), alibi_slopes=No
         slopes = alibi_slopes if alibi_slopes.dim() == 1 else alibi_slopes[n]
         return scores - slopes[:, None, None] * (q_pos - kv_pos).abs()
 
-    out, lse = oracle(
+    out, lse = rest.get("attention", oracle)(
         *(t.transpose(0, 1) for t in (q, k, v)),
         is_causal=causal,
         scale=rest.get("softmax_scale"),
@@ -62,14 +62,17 @@ def sequences(qs, ks, vs, **options):
     return zip(*each, strict=True)
 
 
-def randn(*shape, device):
-    return torch.randn(shape).to(device).requires_grad_()
+def randn(*shape, device, dtype):
+    return torch.randn(shape).to(device, dtype).requires_grad_()
 
 
 @pytest.mark.parametrize("options", SHARED)
-def test_dense_forms(device, options):
+def test_dense_forms(device, dtype, options):
     options = drawn(options, device) | {"return_attn_probs": True}
-    qkv, kv = randn(3, 7, 3, 4, 8, device=device), randn(3, 5, 2, 2, 8, device=device)
+    qkv, kv = (
+        randn(3, 7, 3, 4, 8, device=device, dtype=dtype),
+        randn(3, 5, 2, 2, 8, device=device, dtype=dtype),
+    )
     q = qkv[:, :, 0]
     for (*actual, probabilities), keys in (
         (fa.flash_attn_func(q, *kv.unbind(2), **options), kv),
@@ -78,14 +81,21 @@ def test_dense_forms(device, options):
     ):
         assert probabilities is None
         assert actual[0].is_contiguous()
-        expected = [*map(torch.stack, sequences(q, *keys.unbind(2), **options))]
-        assert_matches(with_gradients(actual, [qkv, kv]), with_gradients(expected, [qkv, kv]))
+
+        def expected(attention, keys=keys):
+            each = sequences(q, *keys.unbind(2), attention=attention, **options)
+            return with_gradients([*map(torch.stack, each)], [qkv, kv])
+
+        assert_agrees(with_gradients(actual, [qkv, kv]), dtype, expected)
 
 
 @pytest.mark.parametrize("options", SHARED)
-def test_varlen_forms(device, options):
+def test_varlen_forms(device, dtype, options):
     options = drawn(options, device) | {"return_attn_probs": True}
-    qkv, pages = randn(9, 3, 4, 8, device=device), randn(6, 3, 2, 2, 8, device=device)
+    qkv, pages = (
+        randn(9, 3, 4, 8, device=device, dtype=dtype),
+        randn(6, 3, 2, 2, 8, device=device, dtype=dtype),
+    )
     q, cu_q, cu_k = qkv[:, 0], ints([0, 4, 4, 9], device), ints([0, 7, 9, 11], device)
     table = ints([[4, 1, 0], [2, -7, 99], [4, 99, 99]], device)
     keys = [pages[[4, 1, 0]].flatten(0, 1)[:7], pages[2, :2], pages[4, :2]]
@@ -100,10 +110,13 @@ def test_varlen_forms(device, options):
         (fa.flash_attn_varlen_qkvpacked_func(qkv, cu_q, 5, **options), qkv[:, 1:].split([4, 0, 5])),
     ):
         assert actual[0].is_contiguous()
-        ks, vs = ([part[:, i] for part in parts] for i in (0, 1))
-        outs, lses = sequences(q.split([4, 0, 5]), ks, vs, **options)
-        expected, inputs = [torch.cat(outs), torch.cat(lses, 1)], [qkv, pages]
-        assert_matches(with_gradients(actual, inputs), with_gradients(expected, inputs))
+
+        def expected(attention, parts=parts):
+            ks, vs = ([part[:, i] for part in parts] for i in (0, 1))
+            outs, lses = sequences(q.split([4, 0, 5]), ks, vs, attention=attention, **options)
+            return with_gradients([torch.cat(outs), torch.cat(lses, 1)], [qkv, pages])
+
+        assert_agrees(with_gradients(actual, [qkv, pages]), dtype, expected)
 
 
 def turned(x, angles, interleaved):
@@ -116,7 +129,7 @@ def turned(x, angles, interleaved):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_cache_in_any_form(device, seed):
+def test_a_cache_in_any_form(device, dtype, seed):
     draw, options = random.Random(seed), drawn(SHARED[seed % 5], "cpu")
     form, new = ("plain", "indexed", "padded", "paged")[seed % 4], draw.choice((0, 1, 3))
     q, (k, v) = torch.randn(3, new or 2, 4, 8), torch.randn(2, 3, new, 2, 8)
@@ -133,6 +146,7 @@ def test_a_cache_in_any_form(device, seed):
     if form == "padded":
         begins = [2, 0, 9]
         given["cache_leftpad"] = ints(begins)
+    q, k, v, caches = (tensor.to(dtype) for tensor in (q, k, v, caches))
     angles, interleaved = torch.rand(12, draw.choice((2, 4))) * 6, draw.random() < 0.5
     if new:
         given |= {"k": k, "v": v}
@@ -151,17 +165,20 @@ def test_a_cache_in_any_form(device, seed):
         qs.append(query)
         ks.append(after[0, entries, places][begin:])
         vs.append(after[1, entries, places][begin:])
-    expected = map(torch.stack, sequences(qs, ks, vs, **options))
+
+    def expected(attention):
+        inputs = [x if attention is oracle else [t.to(dtype) for t in x] for x in (qs, ks, vs)]
+        return [*map(torch.stack, sequences(*inputs, attention=attention, **options))]
 
     moved = {n: t.to(device) if torch.is_tensor(t) else t for n, t in (given | options).items()}
     caches = caches.to(device)
     actual = fa.flash_attn_with_kvcache(
         q.to(device), *caches, **moved, rotary_interleaved=interleaved, return_softmax_lse=True
     )
-    assert_matches([*actual, caches], [*expected, after])
+    assert_agrees(actual, dtype, expected)
+    assert_matches([caches], [after])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_inputs_that_broke_other_kernels(device, dtype):
     """With q = k = 0 the output is the mean of the visible values."""
 
@@ -178,20 +195,42 @@ def test_inputs_that_broke_other_kernels(device, dtype):
     v = tokens([1, 3])
     assert firsts(fa.flash_attn_func(tokens([0] * 4), v * 0, v, causal=True)) == [0, 0, 1, 2]
 
+    open_on_the_right = fa.flash_attn_func(tokens([0] * 8), v * 0, v, window_size=(-1, 2))
+    assert firsts(open_on_the_right) == [2] * 8
+    q, bounds = tokens([0] * 8)[0], ints([[0, 8], [0, 2]], device)
+    out = fa.flash_attn_varlen_func(q, v[0] * 0, v[0], *bounds, 8, 2, window_size=(-1, 2))
+    assert firsts(out) == [2] * 8
+    v = tokens([1, 3, 7])
+    for window in (torch.tensor([1, 0]), tuple(torch.tensor([1, 0]))):
+        assert firsts(fa.flash_attn_func(v * 0, v * 0, v, window_size=window)) == [1, 2, 5]
+
+    page = tokens(range(256))
+    freed = {"block_table": ints([[-1, 0]], device), "window_size": (2, 0)}
+    assert firsts(
+        fa.flash_attn_with_kvcache(tokens([0]), page * 0, page, cache_seqlens=266, **freed)
+    ) == [8]
+    new = tokens([0]), tokens([12])
+    out = fa.flash_attn_with_kvcache(new[0], page * 0, page, *new, cache_seqlens=265, **freed)
+    assert firsts(out) == [9]
+
     v, bounds = tokens([9, 9, 1, 3])[0].requires_grad_(), ints([[0, 0, 1], [0, 2, 4]], device)
     out = fa.flash_attn_varlen_func(tokens([0, math.nan])[0], v.detach() * 0, v, *bounds, 1, 2)
     assert firsts(out) == [2, 0]
     assert firsts(torch.autograd.grad(out.sum(), v)[0]) == [0, 0, 0.5, 0.5]
 
 
-def test_dropout_in_packed_sequences(device):
-    q, k = (randn(24, 2, 8, device=device) for _ in range(2))
-    v, bounds = torch.eye(24, device=device)[:, None].repeat(1, 2, 1), ints([0, 12, 24], device)
+def test_dropout_in_packed_sequences(device, dtype):
+    q, k = (randn(24, 2, 8, device=device, dtype=dtype) for _ in range(2))
+    v, bounds = torch.eye(24).to(q)[:, None].repeat(1, 2, 1), ints([0, 12, 24], device)
     weights = fa.flash_attn_varlen_func(q, k, v, bounds, bounds, 12, 12, dropout_p=0.5)
     kept = weights != 0
     assert not torch.equal(kept[:12, :, :12], kept[12:, :, 12:])
-    expected = torch.cat(next(sequences(q.split(12), k.split(12), v.split(12)))) * kept * 2
-    assert_matches(with_gradients([weights], [q, k]), with_gradients([expected], [q, k]))
+
+    def expected(attention):
+        outs, _ = sequences(q.split(12), k.split(12), v.split(12), attention=attention)
+        return with_gradients([torch.cat(outs) * kept * 2], [q, k])
+
+    assert_agrees(with_gradients([weights], [q, k]), dtype, expected)
 
 
 @pytest.mark.parametrize("lengths", [[1, -1, 3, 2, 0, 1], [9] * 6])
@@ -205,6 +244,36 @@ def test_an_unchecked_append_writes_only_the_good_sequences(lengths):
     assert ends.tolist() == [3 if good else -1] + [-1] * 5
     expected = [[2, 0, 0, 0, 0, 1], [14, 0, 0, 0, 0, 13]] if good else [[0] * 6] * 2
     assert caches.flatten(1).tolist() == expected
+
+
+def test_an_inference_cache_is_not_written_outside_that_mode():
+    with torch.inference_mode():
+        caches = torch.zeros(2, 1, 4, 1, 8)
+    new = torch.ones(1, 1, 1, 8)
+    with pytest.raises(RuntimeError, match="k_cache is an inference tensor"):
+        fa.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=1)
+    assert not caches.any()
+
+
+@pytest.mark.backends("reference", "cpu", "sim")
+def test_the_cost_of_pages_follows_the_lengths(backend, dtype):
+    """A row of this table has 2^29 slots, and a gradient for each of them would take 32 GB."""
+    q, pages = (
+        randn(2, 1, 1, 8, device="cpu", dtype=dtype),
+        randn(2, 64, 1, 8, device="cpu", dtype=dtype),
+    )
+    table = torch.empty(2, 1 << 23, dtype=torch.int32)
+    table[:, :2] = ints([[1, 0], [1, -1]])
+    out = fa.flash_attn_with_kvcache(
+        q, pages, pages, cache_seqlens=ints([70, 3]), block_table=table
+    )
+
+    def expected(attention):
+        keys = [pages.flip(0).flatten(0, 1)[:length] for length in (70, 3)]
+        outs, _ = sequences(q, keys, keys, attention=attention)
+        return with_gradients([torch.stack(outs)], [q, pages])
+
+    assert_agrees(with_gradients([out], [q, pages]), dtype, expected)
 
 
 def test_nothing_waits_for_the_device():

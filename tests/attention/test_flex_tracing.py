@@ -13,7 +13,6 @@ from torch_ascend_ops import SlowPathWarning, flex_attention, sim
 from .oracle import assert_matches, qkv, with_gradients
 from .variants import dense_variant
 
-pytestmark = pytest.mark.filterwarnings("error::torch_ascend_ops.SlowPathWarning")
 OP = torch.ops.ascend.fused_attention.default
 
 

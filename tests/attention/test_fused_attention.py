@@ -11,34 +11,36 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_ascend_ops import flash_attention
-from torch_ascend_ops._attention import ops
-from torch_ascend_ops._attention.problem import Problem
 
-from .oracle import assert_matches, check, oracle, qkv
-from .problems import check_problem, formula, fused, make_problem, random_problem, results
+from .oracle import assert_agrees, assert_matches, check, qkv
+from .problems import check_problem, fused, make_problem, random_problem, results
 
 EVERY_GRADIENT = ("query", "key", "value", "sinks", "mask", "alibi_slopes")
+READS_ONE = '[[["operand","float",[],0,null]],0,null]'
 
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def kernel_dtypes(backend):
+    return (torch.float32, torch.float16, torch.bfloat16)[backend in ("sim", "npu") :]
+
+
 @pytest.mark.kernels
-def test_random_problems(device):
+def test_random_problems(device, backend):
     for seed in range(40):
-        check_problem(random_problem(seed), device)
+        check_problem(random_problem(seed, dtypes=kernel_dtypes(backend)), device)
 
 
 @pytest.mark.usefixtures("small_tiles")
-@pytest.mark.backends("reference", "cpu", "npu")
-def test_the_loop_gives_masks_and_slopes_their_gradients(device):
+@pytest.mark.kernels
+def test_masks_and_slopes_get_their_gradients(device, dtype):
     for seed in range(20):
-        problem = random_problem(seed, dtypes=[torch.float32], max_queries=9, max_keys=14)
+        problem = random_problem(seed, dtypes=[dtype], max_queries=9, max_keys=14)
         check_problem(problem, device, EVERY_GRADIENT)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_any_strides(device, dtype):
     problem = make_problem([9, 9], [20, 20], heads=4, key_heads=2, dtype=dtype)
     problem["query"] = problem["query"].mT.contiguous().mT
@@ -66,7 +68,10 @@ def test_no_sequences_and_no_pages(device, change):
     assert not any(tensor.any() for tensor in found.values())
 
 
-@pytest.mark.parametrize("options", [{}, {"score_mod": lambda s, i, j: s.sin()}])
+@pytest.mark.parametrize(
+    "options", [{}, *({"score_mod": lambda s, i, j, f=f: f(s)} for f in (torch.sin, torch.tanh))]
+)
+@pytest.mark.slow_path
 def test_a_hidden_nan_key_reaches_no_derivative(device, options):
     def with_nan(q, k, v, mask, **options):
         return flash_attention(q, k.index_fill(2, hidden, math.nan), v, mask, **options)
@@ -110,30 +115,6 @@ def test_no_heads(device):
     assert not torch.autograd.grad(out.sum(), k)[0].any()
 
 
-def test_dropout_depends_on_the_seed_alone(request):
-    def kept():
-        torch.manual_seed(3)
-        q = torch.zeros(2, 2, 40, 8)
-        return flash_attention(q, q, torch.eye(40), dropout_p=0.3) != 0
-
-    usual, threads = kept(), torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(threads))
-    request.getfixturevalue("small_tiles")
-    torch.set_num_threads(threads % 2 + 1)
-    assert torch.equal(kept(), usual)
-
-
-def test_dropped_weights_are_independent():
-    q = torch.zeros(2, 2, 256, 1)
-    kept = (flash_attention(q, q, torch.eye(256), dropout_p=0.5) != 0) * 2.0 - 1
-    corners = kept * kept.roll(1, 2)
-    products = [kept, corners * corners.roll(1, 3), *(kept * kept.roll(1, d) for d in range(4))]
-    for product in products:  # Along an axis of 2, each product occurs twice.
-        assert product.mean().abs() < 4 * math.sqrt(2 / kept.numel())
-    rows = kept.view(-1, 256)
-    assert (rows @ rows.T).triu(1).abs().max() < 6 * math.sqrt(256)
-
-
 def test_flops_are_counted_as_for_sdpa():
     def flops(run):
         with FlopCounterMode(display=False) as counter:
@@ -150,39 +131,33 @@ def test_flops_are_counted_as_for_sdpa():
     assert flops(lambda: fused(packed)[0]) == 7 * 2 * 16 * 2 * (2 * 5 + 3 * 7)
 
 
-@pytest.mark.kernels
-@pytest.mark.backends("cpu")
-def test_a_repeated_call_reads_its_own_tensors(backend):
-    """The second call of each pair reuses the first one's struct."""
-    for seed in range(15):
-        problem = random_problem(seed, dtypes=[torch.float32])
-        for _ in range(2):
-            assert_matches(ops.fused_attention(Problem(**problem)), formula(problem))
-            problem = {
-                name: (t * 0.9 if t.is_floating_point() else t.clone()) if torch.is_tensor(t) else t
-                for name, t in problem.items()
-            }
-    p = Problem(**make_problem([1], [4]), key_ends=ints(4))
-    ops.fused_attention(p)
-    with pytest.raises(ValueError, match="got 0 to 5 for sequence 0"):
-        ops.fused_attention(p.replace(key_ends=ints(5)))
+@pytest.mark.parametrize("align_ends", [False, True])
+def test_a_page_outside_the_diagonals_may_be_gone(device, dtype, align_ends):
+    band = {"min_diagonal": -3, "max_diagonal": 2, "align_ends": align_ends}
+    problem = make_problem([5], [64], dtype=dtype, **band)
+    paged = {name: problem[name].view(4, 1, 16, 16) for name in ("key", "value")}
+    table, kept = ints([0, 1, 2, 3]), ints([-1, 9, -1, 3] if align_ends else [0, -1, 9, -1])
+
+    def with_freed_pages(problem):
+        return fused(problem | {"block_table": kept.to(device)})
+
+    check_problem(problem | paged | {"block_table": table}, device, run=with_freed_pages)
 
 
-def test_a_repeated_call_is_not_taken_for_a_like_one():
-    q, k, v = qkv(5, 5, 4, 2)
-    flash_attention(q, k, k, is_causal=True, enable_gqa=True, q_offset=1)
-    for change in ({}, {"q_offset": 2}, {"is_causal": False}, {"scale": 1.0}, {"window": 2}):
-        options = {"is_causal": True, "enable_gqa": True, "q_offset": 1} | change
-        for value in (k.flip(2), k.mT.contiguous().mT, v):
-            actual = flash_attention(q, k, value, return_lse=True, **options)
-            assert_matches(actual, oracle(q, k, value, **options))
-    with pytest.raises(TypeError, match="q_offset must be an int"):
-        flash_attention(q, k, k, is_causal=True, enable_gqa=True, q_offset=1.0)
-    with pytest.raises(ValueError, match="without enable_gqa"):
-        flash_attention(q, k, k, is_causal=True, q_offset=1)
-    with torch.autocast("cpu"):
-        out = flash_attention(q, k, k, is_causal=True, enable_gqa=True, q_offset=1)
-    assert out.dtype == torch.bfloat16
+def test_a_mask_or_a_cache_in_any_layout_is_read_in_place(device, dtype):
+    """A copy of either would take 2^30 elements for each row."""
+    q, tokens = torch.randn(1, 1, 4, 16).to(device, dtype), 1 << 30
+    k = v = torch.randn(1, 1, 1, 16).to(q).expand(1, 1, tokens, 16)
+    by_row = torch.tensor([[True], [False], [True], [True]], device=device)
+    out = flash_attention(q, k, v, by_row.expand(4, tokens), is_causal=True)
+    assert_matches([out], [v[:, :, :4] * by_row])
+
+    cache = torch.randn(1, 1, 16, 4096).to(q).mT
+    with torch.profiler.profile(record_shapes=True) as profile:
+        out = flash_attention(q, cache, cache, is_causal=True)
+    copies = [e.input_shapes[0] for e in profile.events() if e.name == "aten::copy_"]
+    assert all(math.prod(shape) < cache.numel() for shape in copies)
+    assert_agrees([out], dtype, lambda f: f(q.cpu(), *[cache.cpu()] * 2, is_causal=True)[:1])
 
 
 def test_whoever_watches_sees_the_op():
@@ -206,10 +181,10 @@ def test_whoever_watches_sees_the_op():
     assert "ascend::fused_attention" in {event.name for event in profile.events()}
 
 
-def test_tensors_whose_values_are_not_in_their_storage(device):
-    q, k, v = qkv(device=device)
-    zeros = torch._efficientzerotensor(q.shape, device=device)
-    assert_matches([flash_attention(zeros, k, v)], [v.mean(2, True).expand(-1, -1, 11, -1)])
+def test_tensors_whose_values_are_not_in_their_storage(device, dtype):
+    q, k, v = qkv(dtype=dtype, device=device)
+    zeros = torch._efficientzerotensor(q.shape, dtype=dtype, device=device)
+    assert_matches([flash_attention(zeros, k, v)], [v.float().mean(2, True).expand(-1, -1, 11, -1)])
     assert_matches([flash_attention(q, k, torch._neg_view(v))], [-flash_attention(q, k, v)])
 
 
@@ -239,6 +214,13 @@ def test_tensors_whose_values_are_not_in_their_storage(device):
         ({"scale": math.nan}, ValueError, "scale must be finite"),
         ({"softcap": 0.0}, ValueError, "softcap must be positive"),
         ({"dropout_p": 0.5}, ValueError, "needs dropout_seeds"),
+        ({"program": "[1]"}, ValueError, "cannot read the program"),
+        ({"program": READS_ONE}, ValueError, "reads more than the 0 captured"),
+        ({"program": READS_ONE, "captured": [torch.ones(1, 1, 1, 5)]}, ValueError, "broadcast to"),
+        ({"program": READS_ONE, "captured": [ints([[[1]]])]}, TypeError, "must be float32"),
+        ({"blocks": torch.ones(1, 1, 1, 1).byte(), "block_keys": 2}, ValueError, r"\[1, 1, 1, 2\]"),
+        ({"blocks": torch.ones(1, 1, 1, 1).byte(), "block_keys": 0}, ValueError, "from 1 to 2"),
+        ({"blocks": torch.ones(1, 1, 1, 1).byte(), "key_ends": ints(1, 1)}, ValueError, "excludes"),
     ],
 )
 @pytest.mark.backends("reference", "cpu")

@@ -12,8 +12,6 @@ from torch_ascend_ops import SlowPathWarning, flex_attention
 from .problems import assert_within_bounds, results
 from .variants import check_variant, dense_variant, kernel_dtype, random_variant
 
-pytestmark = pytest.mark.filterwarnings("error::torch_ascend_ops.SlowPathWarning")
-
 
 @pytest.fixture
 def check(device, backend):

@@ -9,11 +9,19 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from torch_ascend_ops import flash_attention
 
-from .oracle import assert_matches, oracle, qkv, with_gradients
-from .problems import formula, fused, make_problem
+from .oracle import assert_agrees, assert_matches, oracle, qkv, with_gradients
+from .problems import formula, fused, make_problem, to_device
 
-WAYS = {"op": {}, "loop": {"score_mod": lambda s, i, j: s.sin()}}
-each_way = pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
+each_way = pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="op"),
+        pytest.param({"score_mod": lambda s, i, j: s.tanh() + (i - j) / 8}, id="program"),
+        pytest.param(
+            {"score_mod": lambda s, i, j: s.sin()}, id="loop", marks=pytest.mark.slow_path
+        ),
+    ],
+)
 
 
 def small_problem(dtype=torch.float32, **forms):
@@ -47,6 +55,7 @@ def test_derivatives_of_every_kind(forms):
 
 
 @pytest.mark.parametrize("forms", [{}, {"queries": "packed", "keys": "ranges"}])
+@pytest.mark.slow_path
 def test_torch_func(device, forms):
     problem = small_problem(**forms)
 
@@ -75,14 +84,13 @@ def test_torch_func(device, forms):
     "names", [("query", "key", "value"), ("query",), ("key", "value", "mask"), ("sinks",)]
 )
 @pytest.mark.parametrize("size", [0, 3])
-def test_vmap_and_its_gradients(names, size):
-    problem = small_problem() | {
+def test_vmap_and_its_gradients(device, dtype, names, size):
+    problem = small_problem(dtype) | {
         "mask": torch.randn(1, 2, 3, 4),
         "key_ends": torch.tensor([4, 2]).int(),
     }
-    function, inputs = as_function(fused, problem, names)
-    exact, _ = as_function(formula, problem, names)
-    inputs = [torch.randn(*t.shape[:1], size, *t.shape[1:]) for t in inputs]
+    function, inputs = as_function(fused, to_device(problem, device), names)
+    inputs = [torch.randn(*t.shape[:1], size, *t.shape[1:]).to(t) for t in inputs]
 
     def with_grads(function, *tensors):
         def loss(*tensors):
@@ -96,9 +104,16 @@ def test_vmap_and_its_gradients(names, size):
             (0, 2, 2, 3),
         ]
         return
-    each = [with_grads(exact, *(t[:, i] for t in inputs)) for i in range(size)]
-    actual = torch.vmap(functools.partial(with_grads, function), 1)(*inputs)
-    assert_matches(actual, list(map(torch.stack, zip(*each, strict=True))))
+
+    def one_by_one(attention):
+        dense = functools.partial(formula, dtype=torch.float64 if attention is oracle else dtype)
+        dense, _ = as_function(dense, problem, names)
+        each = [with_grads(dense, *(t[:, i].cpu() for t in inputs)) for i in range(size)]
+        return list(map(torch.stack, zip(*each, strict=True)))
+
+    assert_agrees(
+        torch.vmap(functools.partial(with_grads, function), 1)(*inputs), dtype, one_by_one
+    )
 
 
 @each_way
@@ -113,6 +128,7 @@ def test_dropout_follows_vmaps_randomness(options):
 
 @pytest.mark.usefixtures("small_tiles")
 @each_way
+@pytest.mark.slow_path
 def test_ordinary_autograd(options):
     (q, k, v), trainable = qkv(5, 7), torch.ones((), requires_grad=True)
     for result in flash_attention(q, k, v, return_lse=True, **options):
@@ -143,15 +159,21 @@ def test_ordinary_autograd(options):
 @pytest.mark.usefixtures("small_tiles")
 @each_way
 @pytest.mark.parametrize("saved", ["aten.bmm", "ascend.fused_attention"])
-def test_selective_checkpointing(saved, options):
+def test_selective_checkpointing(device, dtype, saved, options):
     space, name = saved.split(".")
     ops = [getattr(getattr(torch.ops, space), name).default]
     contexts = functools.partial(create_selective_checkpoint_contexts, ops)
-    inputs = [tensor.requires_grad_() for tensor in qkv()]
+    inputs = qkv(dtype=dtype)
 
-    def layer(q, k, v):
-        return flash_attention(q * 2, k, v, is_causal=True, **options).sin()
+    def run(attention, device="cpu"):
+        def layer(q, k, v):
+            return attention(q * 2, k, v, is_causal=True, **options)[0].sin()
 
-    actual = checkpoint(layer, *inputs, use_reentrant=False, context_fn=contexts)
-    expected = oracle(inputs[0] * 2, *inputs[1:], is_causal=True, **options)[0].sin()
-    assert_matches(with_gradients([actual], inputs), with_gradients([expected], inputs))
+        leaves = [tensor.detach().to(device).requires_grad_() for tensor in inputs]
+        if attention is not ours:
+            return with_gradients([layer(*leaves)], leaves)
+        out = checkpoint(layer, *leaves, use_reentrant=False, context_fn=contexts)
+        return with_gradients([out], leaves)
+
+    ours = functools.partial(flash_attention, return_lse=True)
+    assert_agrees(run(ours, device), dtype, run)

@@ -47,7 +47,9 @@ def test_a_field_that_the_reader_misunderstands_fails_the_build(field, tmp_path,
         )
 
 
-@pytest.mark.parametrize("argument", ["*, Tensor? sinks=None", "Tensor[] sinks", "Tensor[]? a, Tensor[]? sinks"])
+@pytest.mark.parametrize(
+    "argument", ["*, Tensor? sinks=None", "Tensor[] sinks", "Tensor[]? a, Tensor[]? sinks"]
+)
 def test_a_tensor_that_would_get_no_gradient_is_refused(argument):
     with pytest.raises(TypeError, match="sinks would get no derivatives"):
         register(type("Op", (Operator,), {"schema": f"never(Tensor x, {argument}) -> Tensor"}))

@@ -215,8 +215,6 @@ def test_nothing_is_held(name, device, request):
         request.getfixturevalue("ring_of_one")
     leaves = [(torch.rand(shape) + 0.5).to(device, torch.half).requires_grad_() for shape in shapes]
     found = [fault for kind in CHECKPOINTS for fault in faults(function, leaves, kind)]
-    if "mixes scores" in name and found and all("between" in fault for fault in found):
-        pytest.xfail("the loop's own checkpoints hold query, key and value until the backward")
     assert not found
 
 

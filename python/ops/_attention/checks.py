@@ -123,7 +123,9 @@ def _check_ranges(p: Problem) -> None:
 def _check_program(p: Problem) -> None:
     reads = parse(p.program).reads()
     if not {read.value for read in reads} <= {*range(len(p.captured))}:
-        raise ValueError(f"{OP}: the program reads more than the {len(p.captured)} captured tensors")
+        raise ValueError(
+            f"{OP}: the program reads more than the {len(p.captured)} captured tensors"
+        )
     leading, tokens, slots = (p.sequences(), p.query.shape[1]), p.query.shape[2], p.slots()
     for read in reads:
         name, tensor, dtypes = (

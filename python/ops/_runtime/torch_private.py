@@ -126,6 +126,13 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def after_tracing(function: Callable[[], Any]) -> None:
+    """Calls `function` when Dynamo finishes or abandons the frame that it is tracing."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    InstructionTranslator.current_tx().output.add_cleanup_hook(function)
+
+
 def subgraph_operator(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """An operator `(f, *args)`. Dynamo makes a graph of f, and lifts what f captures to arguments.
 

@@ -7,13 +7,14 @@ graph is run, or traced for a backend, that graph is the mod that our tracer see
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._runtime.checks import compute_dtype
-from ..._runtime.torch_private import subgraph_operator
+from ..._runtime.torch_private import after_tracing, subgraph_operator
 from ..ops import fused_attention
 from ..problem import Problem
 from ..program.lookups import IndexByTensors
@@ -37,11 +38,17 @@ class _Subgraph:
 _as_subgraph = subgraph_operator("ascend_attention_mods", _Subgraph)
 
 
+_modes = ExitStack()  # Dynamo traces on one thread at a time.
+
+
 @torch.compiler.assume_constant_result
 def _index_by_tensors(on: bool) -> bool:
-    """Runs while Dynamo traces, for its own fake tensors. Dynamo restores the modes at its end."""
-    mode = IndexByTensors()
-    mode.__enter__() if on else mode.__exit__(None, None, None)
+    """Runs while Dynamo traces, so that its fake tensors can be indexed by a mod's indices."""
+    if on:
+        _modes.enter_context(IndexByTensors())
+        after_tracing(_modes.close)  # A graph break would skip the call that turns it off.
+    else:
+        _modes.close()
     return on
 
 

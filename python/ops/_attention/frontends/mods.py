@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..._runtime import torch_private as private
-from ..._runtime.backend import backend_for
+from ..._runtime.backend import backend_for, choose
 from ..._runtime.checks import compute_dtype
+from ..._runtime.operator import TensorSlots
 from ..checks import check_size
 from ..ops import fused_attention
 from ..problem import Problem
@@ -94,29 +95,41 @@ def _with_program(p: Problem, mods: Mods) -> Problem:
 
 def _by_loop(p: Problem, mods: Mods, traceable: bool) -> tuple[Tensor, Tensor]:
     """Autograd follows the loop. Where it can, it keeps no tile, and replays the mods instead."""
-    followed = private.transform_active() or private.dual_level_active() or torch.jit.is_tracing()
-    replays = (
-        traceable and torch.is_grad_enabled() and not (followed or torch.compiler.is_compiling())
-    )
-    evaluator = None
+    followed = private.transform_active() or private.dual_level_active()
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    replays = traceable and torch.is_grad_enabled() and not (followed or traced)
+    query, slots, backend, evaluator = p.query, TensorSlots(p), backend_for(p.query), None
     if traceable and mods.leading is None:
-        evaluator = Evaluator(p.query.shape, p.query.device, compute_dtype(p.query.dtype), True)
+        evaluator = Evaluator(query.shape, query.device, compute_dtype(query.dtype), True)
 
     def run(strip: strips.Strip) -> Any:
         each = {cols.start: _replayed(mods) if replays else mods for cols in strip.tiles}
-
-        def attend(_: Tensor) -> Any:
-            def variant(strip: strips.Strip, cols: slice) -> _Called:
-                return _Called(p, each[cols.start], evaluator, (*strip.queries(p), cols))
-
-            with without_autocast(p.query):
-                return loop.attend_strip(p, variant, True, strip)
-
-        return checkpoint(attend, p.query, use_reentrant=False) if replays else attend(p.query)
+        attend = functools.partial(_attend_strip, slots, backend, each, evaluator, strip)
+        if replays:
+            return checkpoint(attend, *slots.picked(p), use_reentrant=False)
+        return attend(*slots.picked(p))
 
     cut = [strips.whole(p)] if mods.fixed_shape else strips.cut(p, mods.leading is None)
     out, lse = loop.attend_strips(p, cut, run)
-    return p.new_outputs()[0].copy_(out) if p.keep_layout else out.to(p.query.dtype), lse
+    return p.new_outputs()[0].copy_(out) if p.keep_layout else out.to(query.dtype), lse
+
+
+def _attend_strip(
+    slots: TensorSlots,
+    backend: str,
+    mods: dict[int, Mods],
+    evaluator: Evaluator | None,
+    strip: strips.Strip,
+    *tensors: Tensor,
+) -> Any:
+    """The tensors come as arguments, so that an outer checkpoint can free them."""
+    p = slots.filled(tensors)
+
+    def variant(strip: strips.Strip, cols: slice) -> _Called:
+        return _Called(p, mods[cols.start], evaluator, (*strip.queries(p), cols))
+
+    with choose(backend), without_autocast(p.query):
+        return loop.attend_strip(p, variant, True, strip)
 
 
 def _replayed(mods: Mods) -> Mods:

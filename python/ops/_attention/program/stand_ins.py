@@ -31,7 +31,9 @@ class StandIn(Tensor):
     sizes: torch.Size
 
     @staticmethod
-    def __new__(cls: type[StandIn], tracer: Any, value: Any, shape: Sequence[int], dtype: torch.dtype) -> StandIn:
+    def __new__(
+        cls: type[StandIn], tracer: Any, value: Any, shape: Sequence[int], dtype: torch.dtype
+    ) -> StandIn:
         self = private.tensor_without_data(cls, shape, dtype=dtype, device=tracer.device)
         self.tracer, self.value, self.sizes = tracer, value, torch.Size(shape)
         return self

@@ -55,7 +55,9 @@ def lower_backward(derivative: Derivative, sums_gradient: bool) -> Lowered:
         return _lower(derivative.program, derivative, sums_gradient, recomputes=True)
 
 
-def _lower(program: Program, derivative: Derivative | None, sums_gradient: bool, recomputes: bool = False) -> Lowered:
+def _lower(
+    program: Program, derivative: Derivative | None, sums_gradient: bool, recomputes: bool = False
+) -> Lowered:
     """With `recomputes`, the gradient steps keep only the score, which takes fewer registers."""
     operands: dict[Node, int] = {}
     score, mask = _Writer(program, operands), _Writer(program, operands)

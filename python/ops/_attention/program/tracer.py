@@ -46,7 +46,9 @@ class Tracer(Values):
             func, args = torch.where, (args[1], args[0], *args[2:])
         if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
             name += "imum"
-        if (indexing := _indexing(name, args, kwargs)) and (x := look_up(self, *indexing)) is not None:
+        if (indexing := _indexing(name, args, kwargs)) and (
+            x := look_up(self, *indexing)
+        ) is not None:
             return x
         if name in _CASTS or name in _IDENTITIES:
             return self._converted(func, args, kwargs)

@@ -55,7 +55,9 @@ class Values:
         mask = None if mask is None or mask.equals(True) else mask
         program = self.graph.program(self.term(self.value_of(score)), mask)
         used = list(dict.fromkeys(read.value for read in program.reads()))
-        nodes = [n._replace(value=used.index(n.value)) if n.op in READS else n for n in program.nodes]
+        nodes = [
+            n._replace(value=used.index(n.value)) if n.op in READS else n for n in program.nodes
+        ]
         return program._replace(nodes=tuple(nodes)), [self.operands[i] for i in used]
 
     def common_along(self, values: Sequence[Known]) -> str | None:
@@ -132,7 +134,9 @@ class Values:
         if any(x.limit is not None and x.limit < INT32_MAX for x in (a, b)):
             return compare(*(self._word(x, x.tensor.clamp(-INT32_MAX, INT32_MAX)) for x in (a, b)))
         highs = [x.tensor.long() // (1 << 32) for x in (a, b)]
-        lows = [x.tensor - high * (1 << 32) - (1 << 31) for x, high in zip((a, b), highs, strict=True)]
+        lows = [
+            x.tensor - high * (1 << 32) - (1 << 31) for x, high in zip((a, b), highs, strict=True)
+        ]
         high, low = [list(map(self._word, (a, b), tensors)) for tensors in (highs, lows)]
         tied = high[0].binary("eq", high[1])
         return tied & compare(*low) if name == "eq" else tied.where(compare(*low), compare(*high))
