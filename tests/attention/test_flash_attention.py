@@ -39,7 +39,10 @@ def test_any_mix_of_options(device, backend, data):
         shape = [draw(st.sampled_from([n, 1])) for n in (2, 4, q_len, kv_len)]
         shape = shape[draw(st.integers(0, 4)) :]
         visible = torch.rand(shape) > 0.3
-        inputs.append(visible if kind == "boolean" else torch.randn(shape) + visible.log())
+        # Summed over the keys, a gradient cancels, and leaves what rounding `out` has cost.
+        cancels = inputs[0].itemsize == 2 and shape[-1:] != [kv_len]
+        additive = kind == "additive" and not cancels
+        inputs.append(torch.randn(shape) + visible.log() if additive else visible)
     is_causal, side = draw(st.booleans()), st.none() | st.integers(0, 9)
     windows = st.none() | st.tuples(side, side)
     check(
@@ -309,7 +312,7 @@ def test_the_loops_memory_is_linear_and_the_host_never_waits():
         ({"sinks": torch.ones(2)}, ValueError, r"sinks must have shape \[4\]"),
         ({"score_mod": 3}, TypeError, "score_mod must be callable"),
         ({"score_mod": lambda s, q, k: q >= k}, TypeError, "must return a float tensor"),
-        ({"score_mod": lambda s, q, k: s[..., :1]}, ValueError, "must return the shape"),
+        ({"score_mod": lambda s, q, k: q / 2}, ValueError, "must return the shape"),
     ],
 )
 def test_bad_arguments(change, error, message):

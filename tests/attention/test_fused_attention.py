@@ -41,6 +41,9 @@ def test_masks_and_slopes_get_their_gradients(device, dtype):
         check_problem(problem, device, EVERY_GRADIENT)
 
 
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow_path), torch.half]
+)
 def test_any_strides(device, dtype):
     problem = make_problem([9, 9], [20, 20], heads=4, key_heads=2, dtype=dtype)
     problem["query"] = problem["query"].mT.contiguous().mT

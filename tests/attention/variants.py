@@ -124,7 +124,12 @@ def random_variant(seed, shape):
                 )
 
             def real(depth):
-                leaves = [lambda: score, lambda: score, lambda: by_head[h], lambda: by_key[b, kv]]
+                leaves = [
+                    lambda: score,
+                    lambda: score,
+                    lambda: by_head[h] * score,
+                    lambda: by_key[b, kv],
+                ]
                 leaves += [lambda: by_query[b, h, q], lambda: by_diagonal[h, q - kv]]
                 leaves += [lambda: by_both[h, q, kv], lambda: integer(1) % 5 / 4]
                 x = lambda: real(depth - 1)  # noqa: E731

@@ -178,6 +178,10 @@ def fused_attention(p: Problem) -> tuple[Tensor, Tensor]:
     """out and lse."""
     if torch.compiler.is_dynamo_compiling():
         return torch.ops.ascend.fused_attention.default(*p)[:2]
+    if p.captured and private.transform_active():
+        # The dispatcher does not look into an optional list, so query must show what vmap maps.
+        zeros = [tensor.new_zeros((), dtype=p.query.dtype) for tensor in p.captured]
+        p = p._replace(query=p.query + sum(zeros))
     return FusedAttention.run(p)[:2]
 
 
