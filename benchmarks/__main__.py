@@ -34,6 +34,7 @@ OPS = (
     "sparse",
     "attention",
     "documents",
+    "variants",
     "generate",
 )
 

@@ -53,7 +53,7 @@ def _square(batch: int, heads: int, tokens: int, width: int, dtype: torch.dtype 
     return Size(batch, heads, heads, tokens, tokens, width, dtype)
 
 
-def _check(ours: Any, theirs: Any) -> None:
+def assert_agree(ours: Any, theirs: Any) -> None:
     """Each element is a sum, so its error goes with the largest of them and not with itself."""
     pairs = [(ours, theirs)] if isinstance(ours, Tensor) else zip(ours, theirs, strict=True)
     for actual, expected in pairs:
@@ -88,7 +88,7 @@ def _dense_contest(
     return Contest(
         call_of(ours),
         {name: call_of(peer) for name, peer in peers.items()},
-        check=_check,
+        check=assert_agree,
         flops=size.flops(products, (size.keys + 1) / 2 if causal else size.keys),
     )
 
@@ -132,7 +132,7 @@ def _padded(size: Size, device: torch.device) -> Contest:
     return Contest(
         partial(flash_attention, *inputs, mask),
         {_SDPA: partial(scaled_dot_product_attention, *inputs, mask)},
-        check=_check,
+        check=assert_agree,
         flops=size.flops(2, lengths.float().mean().item()),
     )
 
@@ -143,7 +143,7 @@ def _window(size: Size, device: torch.device, window: int) -> Contest:
     return Contest(
         partial(flash_attention, *inputs, is_causal=True, window=window),
         {_SDPA: partial(scaled_dot_product_attention, *inputs, mask.to(device))},
-        check=_check,
+        check=assert_agree,
         flops=size.flops(2, mask.count_nonzero().item() / size.queries),
     )
 
@@ -195,7 +195,7 @@ def _decoding(size: Size, device: torch.device, page: int = 0) -> Contest:
         ours,
         peers,
         min_bytes=key.nbytes + value.nbytes,
-        check=_check,
+        check=assert_agree,
         unchecked=[_READ],
         flops=size.flops(2, size.keys),
     )

@@ -29,7 +29,7 @@ def oracle(
     dropout_factors=1.0,
     plain=False,
 ):
-    """(out, lse). With `plain`, the two products keep the inputs' type, as in a model's own code."""
+    """(out, lse). With `plain`, the two products keep the inputs' type, as in a model's code."""
     if not plain:
         query, key, value = query.double(), key.double(), value.double()
     if enable_gqa:

@@ -16,7 +16,6 @@ from torch_ascend_ops import SlowPathWarning, flash_attention, merge_attention
 
 from .oracle import assert_agrees, assert_matches, check, oracle, qkv, with_gradients
 
-
 with_lse = functools.partial(flash_attention, return_lse=True)
 
 

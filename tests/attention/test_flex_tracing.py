@@ -46,7 +46,7 @@ def assert_is_dense(actual, inputs, score_mod, mask_mod, learned=()):
 
 
 def recording(graphs):
-    """A backend that keeps the graphs of the forward and the backward, as Inductor would get them."""
+    """A backend that keeps the graphs of the forward and the backward."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
 

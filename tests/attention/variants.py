@@ -51,7 +51,7 @@ def check_variant(
 ):
     """`make_mods(**captured)` gives (score_mod, mask_mod), which must also work on whole grids.
 
-    `shape` is (batch, heads, key heads, queries, keys). Every captured float tensor gets a gradient.
+    `shape` is (batch, heads, key heads, queries, keys). Captured floats get gradients.
     Unless `slow`, leaving the kernels is an error. The bounds are those of `check_problem`.
     """
     batch, heads, key_heads, queries, keys = shape

@@ -31,6 +31,13 @@ def test_flash_attention_example_runs(backend, device):
     assert error < 1e-5
 
 
+def test_a_new_variant_is_right_and_learns():
+    output, error = printed_error(EXAMPLES / "new_variant.py")
+    assert error < 4e-3  # Of float16.
+    assert float(re.search(r"(\S+) at the end", output)[1]) < 0.1
+    assert re.search(r"modelled cycles: \d", output)
+
+
 def test_ring_attention_example_runs():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     command = *torchrun, "--nproc-per-node=2", EXAMPLES / "ring_attention.py"

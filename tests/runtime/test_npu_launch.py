@@ -6,9 +6,11 @@ import sys
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
+from tests.attention.variants import dense_variant
 from tests.softmax.oracle import assert_step, make_state
-from torch_ascend_ops import sparse4to2_pack, sparse4to2_prune
+from torch_ascend_ops import flex_attention, sparse4to2_pack, sparse4to2_prune
 from torch_ascend_ops._runtime import libraries, npu
 
 ascend = torch.ops.ascend
@@ -75,6 +77,34 @@ def test_ops_work_within_a_streams_core_limits(device, cubes, vectors):
         torch.npu.reset_stream_limit(stream)
     assert torch.equal(product, ints.float() @ weight.float().T)
     torch.testing.assert_close(out.double(), attention_of(*qkv), atol=2e-3, rtol=2e-3)
+
+
+@on_npu
+def test_a_captured_variant_replays_with_another_block_mask(device):
+    q, k, v = inputs = torch.randn(3, 1, 2, 192, 32).half()
+    placed, slopes = inputs.to(device), torch.tensor([0.5, 0.03])
+
+    def mods(document, slopes):
+        return (
+            lambda s, b, h, i, j: s - slopes[h] * (i - j).abs(),
+            lambda b, h, i, j: document[i] == document[j],
+        )
+
+    document = torch.zeros(192, dtype=torch.long, device=device)
+    score_mod, mask_mod = mods(document, slopes.to(device))
+    blocks = create_block_mask(mask_mod, None, None, 192, 192, device, 64)
+    flex_attention(*placed, score_mod, blocks)
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        out = flex_attention(*placed, score_mod, blocks)
+    for length in (64, 50):
+        new = torch.arange(192) // length
+        other = create_block_mask(mods(new, slopes)[1], None, None, 192, 192, "cpu", 64)
+        document.copy_(new)
+        for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+            getattr(blocks, name).copy_(getattr(other, name))
+        graph.replay()
+        expected, _ = dense_variant(q.double(), k.double(), v.double(), *mods(new, slopes))
+        torch.testing.assert_close(out.cpu().double(), expected, rtol=0, atol=3e-3)
 
 
 @on_npu

@@ -23,7 +23,7 @@ class _Append(Operator):
     A sequence may use the slots from `begins` to `limit`. With one that breaks that rule or needs a
     page that does not exist, a CPU cache is left alone, and the call raises. On a card that
     sequence alone is not written, and its length becomes -1, for which attention gives NaN.
-    Attention will read at most `reach` of the slots before `lengths`, and earlier pages may be gone.
+    Attention reads at most `reach` of the slots before `lengths`, so earlier pages may be gone.
     """
 
     schema = (

@@ -58,7 +58,7 @@ def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     """The same for the backward op. Its sums are float32, or None if not asked for."""
     _check(backend, p)
     deterministic = p.deterministic or torch.are_deterministic_algorithms_enabled()
-    fields, totals = NO_PROGRAM | {"sums": ()}, {}
+    fields, totals = NO_PROGRAM | {"sums": ()}, dict[Any, Tensor]()
     if p.program or p.alibi_slopes is not None or _is_by_row(p.mask) or call.mask_grad:
         fields, totals = _backward_program(backend, p, call, deterministic)
     grads = [*(p.new_result(t, t.shape) for t in p[:3]), call.lse.new_empty(call.lse.shape)]

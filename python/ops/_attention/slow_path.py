@@ -13,7 +13,7 @@ _LIBRARIES = tuple(f"{folder}/" for folder in (Path(__file__).parents[1], *torch
 
 
 class SlowPathWarning(UserWarning):
-    """An attention call on `cpu`, `sim` or `npu` runs as a loop of torch ops, not in the kernels."""
+    """An attention call on `cpu`, `sim` or `npu` has left the fused kernels for a slower loop."""
 
 
 def warn_of_slow_path(backend: str, cause: str) -> None:

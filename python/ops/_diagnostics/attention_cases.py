@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._attention.frontends.sdpa import flash_attention
+from .._attention.slow_path import SlowPathWarning
 from ..flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from .case import Case, make_case
+from .case import Case, gradients, make_case
+from .variant_cases import variant_cases
 
 _sdpa = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
 
@@ -24,11 +28,24 @@ def attention_cases() -> Iterator[Case]:
         k, v = torch.randn(2, 1, 1, 150, 64).to(dtype)
         ours = partial(flash_attention, is_causal=True, enable_gqa=True)
         exact = partial(_sdpa, is_causal=True)
-        yield make_case("flash_attention", ours, exact, [q, k, v], tolerance, "causal")
-        backward = partial(_gradients, ours), partial(_gradients, exact)
+        quiet = partial(_quietly, dtype)
+        yield make_case("flash_attention", quiet(ours), exact, [q, k, v], tolerance, "causal")
+        backward = quiet(partial(gradients, ours)), partial(gradients, exact)
         yield make_case("flash_attention", *backward, [q, k, v, grad], 3 * tolerance, "backward")
         if dtype != torch.float32:  # On a card that is the loop, which waits to read the lengths.
             yield from _ragged_cases(dtype, tolerance)
+            yield from variant_cases(dtype, tolerance)
+
+
+def _quietly(dtype: torch.dtype, function: Callable[..., Any]) -> Callable[..., Any]:
+    """On Ascend, float32 is there to test the loop."""
+
+    def run(*inputs: Tensor) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SlowPathWarning)
+            return function(*inputs)
+
+    return run if dtype == torch.float32 else function
 
 
 def _ragged_cases(dtype: torch.dtype, tolerance: float) -> Iterator[Case]:
@@ -44,12 +61,6 @@ def _ragged_cases(dtype: torch.dtype, tolerance: float) -> Iterator[Case]:
     long = [randn(2, 1, 4, 32), *randn(2, 2, 1300, 1, 32), ints(1290, 77)]
     for inputs, note in ((paged, "paged"), (long, "decoding")):
         yield make_case("flash_attn_with_kvcache", _cached, _exact_cached, inputs, tolerance, note)
-
-
-def _gradients(attention: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
-    *inputs, grad = (tensor.detach() for tensor in tensors)
-    with torch.enable_grad():
-        return torch.autograd.grad(attention(*(t.requires_grad_() for t in inputs)), inputs, grad)
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -30,3 +31,10 @@ def make_case(
     label = f"{inputs[0].dtype} {list(inputs[0].shape)} {note}".strip()
     expected = listed(exact(*(tensor.double() for tensor in inputs)))
     return Case(op, label, lambda *args: listed(run(*args)), inputs, expected, tolerance)
+
+
+def gradients(function: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Of all tensors but the last, which is the result's gradient."""
+    *inputs, grad = (tensor.detach() for tensor in tensors)
+    with torch.enable_grad():
+        return torch.autograd.grad(function(*(t.requires_grad_() for t in inputs)), inputs, grad)

@@ -41,7 +41,7 @@ def check_integer(op: str, name: str, value: int) -> int:
     if isinstance(value, torch.SymInt):
         return value
     if isinstance(value, Tensor) and not value.dim():
-        value = value.item()  # type: ignore[assignment]
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
     return max(-_FAR, min(operator.index(value), _FAR))

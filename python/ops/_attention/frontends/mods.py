@@ -79,7 +79,8 @@ def _with_program(p: Problem, mods: Mods) -> Problem:
         with StandInsFirst():
             return mod(*args)
 
-    score, visible = tracer.score(), None
+    score: Tensor = tracer.score()
+    visible = None
     if mods.score is not None:
         score = _checked_score(mods.op, run(mods.score, score, *indices()), score.shape)
     if mods.mask is not None:
@@ -176,7 +177,7 @@ class _Called:
             with IndexByTensors():
                 return for_each_score(lambda *args: checked(mod(*args)), tensors, 4)
         result = checked(mod(*(evaluator.stand_in(Known(t, BOTH), ()) for t in tensors)))
-        return evaluator.value_of(result).tensor  # type: ignore[union-attr]
+        return evaluator.value_of(result).tensor
 
 
 def _checked_score(op: str, modified: Any, shape: Sequence[int]) -> Tensor:

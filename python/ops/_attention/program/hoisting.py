@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -90,7 +91,7 @@ def _slope(name: str, args: Sequence[Any]) -> int | None:
     if name == "mul" and type(args[1]) is int:
         return slopes[0] * args[1]
     signs = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1,)}.get(name)
-    return signs and sum(sign * slope for sign, slope in zip(signs, slopes, strict=True))
+    return sum(map(operator.mul, signs, slopes)) if signs else None
 
 
 def _limit(name: str, args: Sequence[Any]) -> int | None:

@@ -62,9 +62,9 @@ def _operand(read: Node, tensor: Tensor) -> Tensor:
 
 
 def _encoded(step: Placed, known: Mapping[Any, int], constants: Mapping[str, int]) -> int:
-    opcode, *registers, immediate = [known[x] if isinstance(x, tuple) else x for x in step]
+    *registers, immediate = [known[x] if isinstance(x, tuple) else x for x in step[1:]]
     if isinstance(immediate, float):
         with np.errstate(over="ignore"):
             immediate = int(np.float32(immediate).view(np.int32))
-    word = struct.pack("4BI", constants[f"kStep{opcode}"], *registers, immediate & 0xFFFFFFFF)
+    word = struct.pack("4BI", constants[f"kStep{step[0]}"], *registers, immediate & 0xFFFFFFFF)
     return int.from_bytes(word, "little", signed=True)

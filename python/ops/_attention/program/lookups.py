@@ -61,7 +61,7 @@ class IndexByTensors(TorchFunctionMode):
 def look_up(values: Values, table: Tensor, key: Any) -> StandIn | None:
     """`table[key]`, or None if that is not one element, or one row, for each score."""
     entries = key if isinstance(key, tuple) else (key,)
-    given = [entry for entry in entries if isinstance(entry, (Tensor, list))]
+    given: list[Any] = [entry for entry in entries if isinstance(entry, (Tensor, list))]
     if any(isinstance(x, list) or x.dtype not in (torch.int32, torch.int64) for x in given):
         return None
     if not isinstance(table, StandIn):

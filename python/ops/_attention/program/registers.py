@@ -102,7 +102,7 @@ def _place(
     also_barred: Mapping[Any, set[int]] = MappingProxyType({}),
     *inputs: Any,
 ) -> list[Placed]:
-    """Each value takes the lowest register that is free, so results tend to land where they must."""
+    """Each value takes the lowest register that is free, so results tend to need no copy."""
     last_use: dict[Any, int] = {x: i for i, step in enumerate(steps) for x in step.reads()}
     last_use |= dict.fromkeys(results, len(steps))
     alive, placed = set(inputs), []

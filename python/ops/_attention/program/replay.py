@@ -60,7 +60,11 @@ class Replayed(TorchFunctionMode):
                 "a tensor that score_mod or mask_mod captured has been modified by an inplace "
                 "operation, but the backward needs it"
             )
+
+        def resolved(arguments: Any) -> Any:
+            return replaced(_Result, lambda x: results[x.number], arguments)
+
         for func, arguments in self._calls:
-            args, kwargs = replaced(_Result, lambda x: results[x.number], arguments)
-            results += found(Tensor, func(*args, **kwargs))
-        return replaced(_Result, lambda x: results[x.number], self._result)
+            args, kwargs = resolved(arguments)
+            results.extend(found(Tensor, func(*args, **kwargs)))
+        return resolved(self._result)

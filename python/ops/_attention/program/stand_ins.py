@@ -15,6 +15,7 @@ from .hoisting import found
 from .registers import Unsupported
 
 _DESCRIBING = {"get", "dim", "numel", "len", "hash", "is_floating_point", "is_complex"}
+_SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 _READING = {"item", "tolist", "numpy", "array", "index", "iter", "setitem"}
 
 
@@ -45,7 +46,7 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         spelling = getattr(func, "__name__", "")
         name, kwargs = spelling.strip("_"), kwargs or {}
-        if name == "size" or func == Tensor.shape.__get__:  # torch.jit.trace would record the call.
+        if name == "size" or func == _SHAPE:  # torch.jit.trace would record the call.
             axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
             return args[0].sizes if axis is None else args[0].sizes[axis]
         if name in ("repr", "format"):
@@ -65,7 +66,7 @@ class StandIn(Tensor):
         return tracer.call(NAMES.get(name, name), func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise Untraceable(f"reaches {func} other than through a torch function")
 
 
@@ -79,7 +80,7 @@ class StandInsFirst(TorchFunctionMode):
 
 
 class AutogradWatch:
-    """Notices code that runs under no_grad or in an autograd.Function, whose gradient is its own."""
+    """Notices code under no_grad or in an autograd.Function, whose gradient is its own."""
 
     def __init__(self) -> None:
         self._matters = torch.is_grad_enabled() or private.dual_level_active()

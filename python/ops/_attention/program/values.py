@@ -111,7 +111,8 @@ class Values:
     def term(self, value: Any) -> Term:
         if isinstance(value, (torch.SymInt, torch.SymFloat)):
             dtype = torch.int64 if isinstance(value, torch.SymInt) else self.dtype
-            value = Known(torch.ones((1,) * self.rank, dtype=dtype, device=self.device) * value)
+            one: Any = torch.ones((1,) * self.rank, dtype=dtype, device=self.device)
+            value = Known(one * value)
         if isinstance(value, Term):
             return value
         tensor, kind = value.tensor, type_of(value.tensor.dtype)

@@ -13,6 +13,7 @@ def visible(p: Problem) -> Tensor:
     """Boolean, and broadcasts to the scores. It follows lengths, diagonals and a boolean mask."""
     tokens, slots, device = p.query.shape[2], p.slots(), p.query.device
     token, slot = torch.arange(tokens, device=device)[:, None], torch.arange(slots, device=device)
+    bottom: Tensor | int
     if p.query_bounds is None:
         sequence = torch.arange(p.query.shape[0], device=device).view(-1, 1, 1, 1)
         top, bottom = torch.zeros_like(token), tokens

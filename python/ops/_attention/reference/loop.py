@@ -112,7 +112,8 @@ def attend_backward(p: Problem, call: Any, tracked: bool = False) -> list[Tensor
     d_slopes = d_tensors[len(p.captured)].result(p.query)[..., 0, 0] if call.alibi_grad else None
     d_captured = [d_tensors[i].result(p.query).flatten() for i in call.captured_grads]
     return [
-        *(total and total.result(p.query) for total in (d_query, d_key, d_value, deltas, d_mask)),
+        *(total.result(p.query) for total in (d_query, d_key, d_value, deltas)),
+        None if d_mask is None else d_mask.result(p.query),
         d_slopes,
         torch.cat(d_captured) if d_captured else None,
     ]
