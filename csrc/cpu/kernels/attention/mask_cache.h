@@ -36,8 +36,9 @@ class MaskCache {
   void Fill(int64_t sequence, int64_t row, int64_t tile, Range keys, LaneSet* lanes,
             const Find& find) const {
     if (vectors_ == 0) return find();
+    // Neighbouring rows' entries are adjacent, so a narrow mask touches little of the memory.
     const int64_t entry =
-        (sequence * vectors_ + row / kLanes) * kEntriesPerVector + tile % kEntriesPerVector;
+        (sequence * kEntriesPerVector + tile % kEntriesPerVector) * vectors_ + row / kLanes;
     Tag& tag = tags_->Of<Tag>()[entry];
     LaneSet* kept = lanes_->Of<LaneSet>() + entry * kMaxStripVectors;
     const int64_t wanted = keys.begin << 32 | keys.end;
@@ -56,7 +57,7 @@ class MaskCache {
   using Tag = std::atomic<int64_t>;  // The keys that an entry holds, or one of these:
   static constexpr int64_t kEmpty = -1;
   static constexpr int64_t kTaken = -2;
-  static constexpr int64_t kEntriesPerVector = 8;
+  static constexpr int64_t kEntriesPerVector = 16;
 
   int64_t vectors_ = 0;  // Of one sequence, or 0 if nothing is kept.
   std::optional<Scratch> tags_;
