@@ -38,6 +38,8 @@ class HeadRuns {
 
   __aicore__ inline uint32_t Row() const { return row_; }  // Counts from `first`.
   __aicore__ inline uint32_t Rows() const { return Lesser(rows_ - row_, queries_ - along_); }
+  __aicore__ inline uint32_t AllRows() const { return rows_; }
+  __aicore__ inline uint32_t QueriesOfHead() const { return queries_; }
   __aicore__ inline int64_t Head() const { return head_; }
   __aicore__ inline int64_t Query() const { return first_query_ + along_; }
 
@@ -93,18 +95,21 @@ struct Statistics {
     for (uint32_t i = 0; i < t.statistic_count; ++i) SpreadOverBlocks(Blocks(i), Column(i), rows);
   }
 
-  // A store starts on a block of UB, so runs that do not are taken from the blocks.
+  // A store starts on a block of UB, so runs that do not are taken from the blocks. Whole heads are
+  // adjacent in global memory too, and go in one store.
   __aicore__ inline void Write(const Tiling& t, const Sequence& sequence, HeadRuns runs) const {
+    const bool adjacent = runs.QueriesOfHead() == t.problem.query_tokens;
     for (; !runs.Done(); runs.Next()) {
       const int64_t index = StatisticIndex(t.problem, sequence, runs.Head(), runs.Query());
       for (uint32_t i = 0; i < t.statistic_count; ++i) {
         const GlobalTensor<float> to = ArrayAt<float>(t.statistics[i])[index];
         if (runs.Row() % kBlockFloats == 0) {
-          Store(to, Column(i)[runs.Row()], Run(runs.Rows()));
+          Store(to, Column(i)[runs.Row()], Run(adjacent ? runs.AllRows() : runs.Rows()));
         } else {
           Store(to, Blocks(i)[runs.Row() * kBlockFloats], {runs.Rows(), 1, 1, kBlockFloats});
         }
       }
+      if (adjacent) return;
     }
   }
 

@@ -3,19 +3,15 @@
 #pragma once
 
 #include "attention/dropout.h"
-#include "attention/forward/results.h"
-#include "attention/forward/walk.h"
+#include "attention/forward/finish.h"
 #include "attention/scores.h"
 #include "common/slots.h"
-#include "torch_ascend_ops/softmax.h"
 
 namespace ascend_ops::attention::forward {
 
 // Columns of kCoreRows floats. A step's end reads what its beginning wrote, while up to kLag later
 // steps, of as many tasks, have begun.
 constexpr uint32_t kStateColumns = 2 * kSlots * kMaxPanels + kSlots + 1;
-// A column, and a block for each of its rows.
-constexpr uint32_t kSpreadFloats = Statistics<kCoreRows>::kFloats;
 
 inline int64_t VectorCoreBytes(const Tiling& t) {
   const int64_t floats = 2 * t.tile_floats + t.output_buffers * t.tile_floats / 2 +
@@ -37,9 +33,8 @@ class VectorCore {
         state_(Floats(pipe, kStateColumns * kCoreRows)),
         scratch_(Floats(pipe, t_.scratch_bytes / sizeof(float))),
         scores_(p_, pipe, t_.tile_floats, t_.pass_floats),
-        dropout_(p_, pipe, t_.tile_floats) {
-    pipe.InitBuffer(statistics_, 1, t_.statistic_count * kSpreadFloats * sizeof(float));
-  }
+        dropout_(p_, pipe, t_.tile_floats),
+        finisher_(t_, pipe) {}
 
   __aicore__ inline void Run() { RunSteps(*this, t_, core_); }
 
@@ -69,7 +64,7 @@ class VectorCore {
     if (!step.last) return;
     const LocalTensor<float> inverse = scratch_;
     const LocalTensor<int32_t> seen = scratch_[kSpreadFloats].ReinterpretCast<int32_t>();
-    FinishState(step, mine, State(step, slot, 0), inverse, seen);
+    finisher_.Finish(step, mine, State(step, slot, 0), inverse, seen);
     MultiplyRows(total, inverse, mine.count);
     // As integers, so that a row that saw nothing is 0 even if a hidden value was not finite.
     MultiplyRows(total.ReinterpretCast<int32_t>(), seen, mine.count);
@@ -77,10 +72,6 @@ class VectorCore {
   }
 
  private:
-  struct Rows {
-    uint32_t first, count;
-  };
-
   __aicore__ inline static LocalTensor<float> Floats(AscendC::TPipe& pipe, uint32_t count) {
     return Reserve<TPosition::VECCALC, float>(pipe, count * sizeof(float));
   }
@@ -196,36 +187,6 @@ class VectorCore {
     }
   }
 
-  // Stores the statistics. Leaves a block for each row in `inverse`, and in `seen`: 0 if its sum
-  // is, else 1.
-  __aicore__ inline void FinishState(const Step& step, const Rows& mine, const SoftmaxState& state,
-                                     const LocalTensor<float>& inverse,
-                                     const LocalTensor<int32_t>& seen) {
-    constexpr uint32_t kColumn = kCoreRows * kBlockFloats;  // It lies behind the blocks.
-    if (IsBad(*step.task)) {
-      AscendC::Duplicate(state.sum, __builtin_nanf(""), mine.count);
-      VectorBarrier();
-    }
-    AscendC::Abs(seen[kColumn].ReinterpretCast<float>(), state.sum, mine.count);
-    InvertSums(inverse[kColumn], p_.dropout_scale, state.sum, inverse, mine.count);
-    AscendC::Mins(seen[kColumn], seen[kColumn], 1, mine.count);
-    SpreadOverBlocks(inverse, inverse[kColumn], mine.count);
-    SpreadOverBlocks(seen, seen[kColumn], mine.count);
-    Statistics<kCoreRows> statistics{statistics_.template AllocTensor<float>()};
-    LocalTensor<float>& data = statistics.data;
-    if (step.task->sequence.splits > 1) {
-      CopyElements(data, state.sum, 2 * kCoreRows);  // The maxima follow.
-      data = Release(statistics_, data);
-      Store(ArrayAt<float>(t_.partial_softmax)[PartialRow(step) + mine.first], data,
-            {2, mine.count, PartialRows(t_), kCoreRows});
-    } else {
-      statistics.Compute(t_, state.max, state.sum, mine.count);
-      data = Release(statistics_, data);
-      statistics.Write(t_, step.task->sequence, {step.Rows(), mine.first, mine.count});
-    }
-    statistics_.FreeTensor(data);
-  }
-
   __aicore__ inline void WriteTotal(const LocalTensor<float>& total, const Step& step,
                                     const Rows& mine) {
     const bool partial = step.task->sequence.splits > 1;
@@ -236,7 +197,7 @@ class VectorCore {
       if (partial) {
         CopyElements(y.template ReinterpretCast<float>(), total[row * pitch], rows * pitch);
         y = Release(outputs_, y);
-        Store(ArrayAt<float>(t_.partial_out)[(PartialRow(step) + first) * pitch],
+        Store(ArrayAt<float>(t_.partial_out)[(PartialRow(t_, step) + first) * pitch],
               y.template ReinterpretCast<float>(), ascend_ops::Run(rows * pitch));
       } else {
         Narrow(y, total[row * pitch], rows * pitch);
@@ -254,41 +215,16 @@ class VectorCore {
     Apply<Binary::kMul, U>(lines, lines, {blocks, kBlockFloats, 0}, rows, t_.value_pitch);
   }
 
-  // Lets a store read what the vector pipe has written.
-  template <typename Queue, typename U>
-  __aicore__ inline static LocalTensor<U> Release(Queue& queue, const LocalTensor<U>& tensor) {
-    queue.EnQue(tensor);
-    return queue.template DeQue<U>();
-  }
-
-  __aicore__ inline int64_t PartialRow(const Step& step) const {
-    const SplitSequence& s = step.task->sequence;
-    return s.first_partial + (step.task->split * p_.heads + step.Rows().head) * s.queries;
-  }
-
-  // A split looks at its own pages only. Its NaN reaches the others in the merge.
-  __aicore__ inline bool IsBad(const Task& task) {
-    const Sequence& sequence = task.sequence;
-    if (sequence.standing != Standing::kGood) return sequence.standing == Standing::kBad;
-    if (sequence.index != checked_sequence_ || task.split != checked_split_) {
-      pages_exist_ = PagesExist(p_, sequence, task.keys);
-      checked_sequence_ = sequence.index;
-      checked_split_ = task.split;
-    }
-    return !pages_exist_;
-  }
-
   const Tiling& t_;
   const Problem& p_;
   int64_t core_, half_;
   AscendC::TQue<TPosition::VECIN, 2> inputs_;
-  AscendC::TQue<TPosition::VECOUT, 1> outputs_, statistics_;
+  AscendC::TQue<TPosition::VECOUT, 1> outputs_;
   LocalTensor<float> totals_;  // [panels, kCoreRows, value_pitch]
   LocalTensor<float> state_, scratch_;
   Scores<T> scores_;
   Dropout dropout_;
-  int64_t checked_sequence_ = -1, checked_split_ = 0;
-  bool pages_exist_ = true;
+  Finisher finisher_;
 };
 
 }  // namespace ascend_ops::attention::forward

@@ -127,7 +127,7 @@ inline void MarkPlainTanh(Program& program) {
       factor = s.opcode == kStepMultiply ? size : 1 / size;
     }
     if (s.opcode == kStepTanh) s.immediate = gain[s.to] > 0 && gain[s.to] <= kLargestPlainCap;
-    const float passed = gain[s.to] > 0 ? gain[s.to] * factor : kInfinity;
+    const float passed = gain[s.to] > 0 ? gain[s.to] * factor : 0;
     gain[s.to] = 0;
     for (uint32_t r = 0; r < kMaxProgramRegisters; ++r) {
       if (Sources(s) >> r & 1) gain[r] += passed;
