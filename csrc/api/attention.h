@@ -90,9 +90,7 @@ typedef struct {
   int64_t min_diagonal;  // These three are within 2^40 of 0, which leaves a side open.
   int64_t max_diagonal;
   int64_t alibi_diagonal;
-  const float* alibi_slopes;  // Null, or rows of [heads].
-  int64_t alibi_pitch;        // From one sequence's row to the next: heads or 0.
-  const float* sinks;         // Null or [heads]. One may be -inf.
+  const float* sinks;  // Null or [heads]. One may be -inf.
   // Null data, or indexed by the query's batch entry, head and token, and the key's slot.
   AttentionTensor mask;
   int64_t mask_dtype;  // kBool, which is a byte, or kFloat32 or dtype.

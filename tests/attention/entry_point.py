@@ -9,7 +9,6 @@ A problem is as in problems.py, with these further keys:
     dropout   (seeds, share of the weights to drop)
 """
 
-import inspect
 import math
 import struct
 
@@ -85,8 +84,6 @@ def problem_fields(backend, device, problem, gradient_steps=()):
         "steps": [_encoded(step, problem.get("operands")) for step in steps],
         "operands": [_broadcast(operand, 4) for operand in operands],
     }
-    if "alibi_pitch" in inspect.signature(kernels[backend].attention).parameters:
-        fields |= {"alibi_slopes": None, "alibi_pitch": 0}
     return fields
 
 

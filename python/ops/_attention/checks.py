@@ -42,6 +42,7 @@ def check_problem(p: Problem) -> None:
         _check_ranges(p)
     elif key_batch != batch:
         raise shape_error(OP, "query and key must have one batch size", query, key, value)
+    check_size(tokens, key_tokens if p.block_table is None else p.slots())
     if p.mask is not None:
         _check_broadcast(
             "mask", p.mask, p, (batch, heads, tokens, p.slots()), (torch.bool, *FLOATS)
@@ -81,12 +82,12 @@ def check_backward(p: Problem, call: Any) -> None:
         raise ValueError(f"{op}: captured_grads must name float tensors, got {call.captured_grads}")
 
 
-def check_size(p: Problem) -> None:
-    """For real tensors alone: on a symbolic length the limit would become a guard."""
-    if p.query.shape[2] > MAX_TOKENS or p.slots() > MAX_TOKENS:
+def check_size(queries: int, slots: int) -> None:
+    """A symbolic length is passed over, since the limit would become a guard."""
+    if type(queries) is type(slots) is int and (queries > MAX_TOKENS or slots > MAX_TOKENS):
         raise ValueError(
             f"{OP}: there may be at most 2^30 queries and 2^30 keys in a row, "
-            f"got {p.query.shape[2]} and {p.slots()}"
+            f"got {queries} and {slots}"
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,13 @@ from torch import Tensor
 from .._runtime.launch import DTYPE_CODES, kernels
 from .._runtime.layout import with_adjacent_columns
 from .._runtime.libraries import loaded
-from .checks import check_size
+from .._runtime.structs import with_defaults
 from .problem import Problem, split_like
 from .program import integers
 from .program.builtin import whole_program
 from .program.derivative import differentiate
 from .program.graph import Program
-from .program.launch import NO_PROGRAM, broadcasting, program_fields
+from .program.launch import broadcasting, program_fields
 from .program.registers import Unsupported
 from .program.steps import lower_backward, lower_forward
 from .reference.dropout import threshold_and_scale
@@ -27,6 +28,19 @@ from .sequences import read_spans
 _OPEN = 1 << 40  # A diagonal this far out hides nothing.
 _MAX_ASCEND_WIDTH = 256  # kMaxAscendAttentionWidth
 _MAX_SCATTERED = 1 << 16  # kMaxScatteredTable
+_RANGES = "query_bounds", "key_bounds", "key_begins", "key_ends", "block_table"
+# What a field holds if the call does not use its feature.
+_ABSENT = {
+    **dict.fromkeys((*_RANGES, "sinks", "mask", "blocks", "dropout_seeds"), None),
+    **dict.fromkeys(("max_scores", "weight_sums", "grad_lse"), None),
+    **dict.fromkeys(("table_width", "block_queries", "block_keys", "dropout_scale"), 1),
+    **dict.fromkeys(("softcap", "align_ends", "alibi_diagonal", "dropout_threshold"), 0),
+    **dict.fromkeys(
+        ("score_steps", "mask_steps", "gradient_steps", "registers", "mask_register"), 0
+    ),
+    **dict.fromkeys(("steps", "operands", "sums"), ()),
+    **{"min_diagonal": -_OPEN, "max_diagonal": _OPEN, "mask_dtype": DTYPE_CODES[torch.bool]},
+}
 
 
 def is_empty(p: Problem) -> bool:
@@ -39,16 +53,20 @@ def is_empty(p: Problem) -> bool:
 
 def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
     """Raises Unsupported, before any launch, if the backend has no kernel for the problem."""
-    _check(backend, p)
-    fields, exceeded = NO_PROGRAM, None
-    if p.program or p.alibi_slopes is not None or _is_by_row(p.mask):
+    if backend != "cpu":
+        _check_for_ascend(p)
+    fields: dict[str, Any] = {}
+    exceeded = None
+    if p.program or p.alibi_slopes is not None or (p.mask is not None and _is_by_row(p.mask)):
         program, tensors = _program(p)
         fields = program_fields(lower_forward(program), tensors, _constants(backend))
         exceeded = integers.exceeded(program, tensors)
     out, lse = p.new_outputs()
-    statistics = lse.unbind(3) if p.statistics else (lse, None, None)
-    own = {"lse": statistics[0], "max_scores": statistics[1], "weight_sums": statistics[2]}
-    _launch(kernels[backend].attention, backend, p, out, own | fields)
+    if p.statistics:
+        fields["lse"], fields["max_scores"], fields["weight_sums"] = lse.unbind(3)
+    else:
+        fields["lse"] = lse
+    _launch(kernels[backend].attention, backend, p, out, fields)
     if exceeded is not None:
         out.masked_fill_(exceeded, torch.nan), lse.masked_fill_(exceeded, torch.nan)
     return out, lse
@@ -56,33 +74,30 @@ def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
 
 def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     """The same for the backward op. Its sums are float32, or None if not asked for."""
-    _check(backend, p)
+    if backend != "cpu":
+        _check_for_ascend(p)
     deterministic = p.deterministic or torch.are_deterministic_algorithms_enabled()
-    fields, totals = NO_PROGRAM | {"sums": ()}, dict[Any, Tensor]()
+    fields, totals = dict[str, Any](), dict[Any, Tensor]()
     if p.program or p.alibi_slopes is not None or _is_by_row(p.mask) or call.mask_grad:
         fields, totals = _backward_program(backend, p, call, deterministic)
     grads = [*(p.new_result(t, t.shape) for t in p[:3]), call.lse.new_empty(call.lse.shape)]
-    own = {
-        **dict(zip(("grad_query", "grad_key", "grad_value", "delta"), grads, strict=True)),
-        **{name: _contiguous(getattr(call, name)) for name in ("lse", "grad_lse", "weight_sums")},
-        "grad_out": with_adjacent_columns(call.grad_out),
-        "deterministic": deterministic,
-    }
-    out = with_adjacent_columns(call.out)
-    _launch(kernels[backend].attention_backward, backend, p, out, own | fields)
+    fields.update(zip(("grad_query", "grad_key", "grad_value", "delta"), grads, strict=True))
+    fields.update(grad_out=with_adjacent_columns(call.grad_out), deterministic=deterministic)
+    for name in ("lse", "grad_lse", "weight_sums"):
+        if (statistic := getattr(call, name)) is not None:
+            fields[name] = statistic.contiguous()
+    _launch(
+        kernels[backend].attention_backward, backend, p, with_adjacent_columns(call.out), fields
+    )
     slopes = totals[len(p.captured)][..., 0, 0] if call.alibi_grad else None
     return [*grads, totals.get("mask"), slopes, totals.get("captured")]
 
 
-def _check(backend: str, p: Problem) -> None:
-    check_size(p)
-    query = p.query
-    if backend != "cpu" and query.itemsize != 2:
-        raise Unsupported(f"query is {query.dtype}; convert the inputs to bfloat16 or float16")
-    if backend != "cpu" and (width := max(query.shape[3], p.value.shape[3])) > _MAX_ASCEND_WIDTH:
+def _check_for_ascend(p: Problem) -> None:
+    if p.query.itemsize != 2:
+        raise Unsupported(f"query is {p.query.dtype}; convert the inputs to bfloat16 or float16")
+    if (width := max(p.query.shape[3], p.value.shape[3])) > _MAX_ASCEND_WIDTH:
         raise Unsupported(f"query or value has width {width}; keep it to {_MAX_ASCEND_WIDTH}")
-    if query.is_cpu and p.is_ragged():
-        read_spans(p)
 
 
 def _is_by_row(mask: Tensor | None) -> bool:
@@ -136,26 +151,24 @@ def _constants(backend: str) -> dict[str, int]:
     return loaded[backend].interface["constants"]
 
 
+@functools.cache
+def _with_absent_fields(kernel: Callable[..., None]) -> Callable[..., None]:
+    return with_defaults(kernel, _ABSENT)
+
+
 def _launch(
-    kernel: Callable[..., None], backend: str, p: Problem, out: Tensor, rest: dict[str, Any]
+    kernel: Callable[..., None], backend: str, p: Problem, out: Tensor, fields: dict[str, Any]
 ) -> None:
-    query, key, value, mask, sinks, _, query_bounds, key_bounds, begins, ends, table, seeds = p[:12]
+    """`fields` are those that only this pass has."""
+    query, key, value = p.query, p.key, p.value
     batch, heads, query_tokens, width = query.shape
     key_batch, key_heads, key_tokens, value_width = value.shape
-    dtype, low, high = query.dtype, p.min_diagonal, p.max_diagonal
     if backend != "cpu":
         key, value = (t if t.stride(2) == 1 else with_adjacent_columns(t) for t in (key, value))
-    if mask is not None and not _is_by_row(mask):
-        mask_dtype = mask.dtype if mask.dtype in (torch.bool, dtype) else torch.float32
-        if backend != "cpu" or mask_dtype != mask.dtype:
-            mask = with_adjacent_columns(mask, mask_dtype)
-        mask = mask.expand(batch, heads, query_tokens, -1)
-    else:
-        mask = None
-    threshold, kept = (0, 1.0) if seeds is None else threshold_and_scale(p.dropout_p)
-    kernel(
-        dtype=DTYPE_CODES[dtype],
-        sequences=batch if query_bounds is None else query_bounds.shape[0] - 1,
+    _add_options(backend, p, fields)
+    _with_absent_fields(kernel)(
+        dtype=DTYPE_CODES[query.dtype],
+        sequences=batch if p.query_bounds is None else p.sequences(),
         heads=heads,
         key_heads=key_heads,
         query_tokens=query_tokens,
@@ -163,40 +176,48 @@ def _launch(
         key_tokens=key_tokens,
         width=width,
         value_width=value_width,
-        query=with_adjacent_columns(query),
+        query=query if query.stride(3) == 1 else with_adjacent_columns(query),
         key=key,
         value=value,
-        query_bounds=None if query_bounds is None else query_bounds.contiguous(),
-        key_bounds=None if key_bounds is None else key_bounds.contiguous(),
-        key_begins=None if begins is None else begins.contiguous(),
-        key_ends=None if ends is None else ends.contiguous(),
-        block_table=None if table is None else table.contiguous(),
-        table_width=1 if table is None else table.shape[1],
-        scale=p.score_scale(),
-        softcap=p.softcap or 0.0,
-        align_ends=p.align_ends,
-        min_diagonal=-_OPEN if low is None else _near(low),
-        max_diagonal=_OPEN if high is None else _near(high),
-        alibi_diagonal=p.alibi_diagonal and _near(p.alibi_diagonal),
-        alibi_slopes=None,
-        alibi_pitch=0,
-        sinks=None if sinks is None else sinks.float().contiguous(),
-        mask=mask,
-        mask_dtype=DTYPE_CODES[torch.bool if mask is None else mask.dtype],
-        blocks=None if p.blocks is None else broadcasting(with_adjacent_columns(p.blocks)),
-        block_queries=p.block_queries,
-        block_keys=p.block_keys,
-        dropout_seeds=None if seeds is None else seeds.contiguous(),
-        dropout_threshold=threshold,
-        dropout_scale=kept,
+        scale=1 / math.sqrt(width) if p.scale is None else p.scale,
         out=out,
-        **rest,
+        **fields,
     )
+
+
+def _add_options(backend: str, p: Problem, fields: dict[str, Any]) -> None:
+    if p.is_ragged():
+        if p.query.is_cpu:
+            read_spans(p)
+        for name in _RANGES:
+            if (tensor := getattr(p, name)) is not None:
+                fields[name] = tensor.contiguous()
+        if p.block_table is not None:
+            fields["table_width"] = p.block_table.shape[1]
+    if p.min_diagonal is not None:
+        fields["min_diagonal"] = _near(p.min_diagonal)
+    if p.max_diagonal is not None:
+        fields["max_diagonal"] = _near(p.max_diagonal)
+    if p.align_ends:
+        fields["align_ends"] = True
+    if p.alibi_diagonal:
+        fields["alibi_diagonal"] = _near(p.alibi_diagonal)
+    if p.softcap is not None:
+        fields["softcap"] = p.softcap
+    if p.sinks is not None:
+        fields["sinks"] = p.sinks.float().contiguous()
+    if (mask := p.mask) is not None and not _is_by_row(mask):
+        dtype = mask.dtype if mask.dtype in (torch.bool, p.query.dtype) else torch.float32
+        if backend != "cpu" or dtype != mask.dtype:
+            mask = with_adjacent_columns(mask, dtype)
+        fields.update(mask=mask.expand(*p.query.shape[:3], -1), mask_dtype=DTYPE_CODES[dtype])
+    if p.blocks is not None:
+        states = broadcasting(with_adjacent_columns(p.blocks))
+        fields.update(blocks=states, block_queries=p.block_queries, block_keys=p.block_keys)
+    if p.dropout_seeds is not None:
+        fields["dropout_seeds"] = p.dropout_seeds.contiguous()
+        fields["dropout_threshold"], fields["dropout_scale"] = threshold_and_scale(p.dropout_p)
 
 
 def _near(diagonal: int) -> int:
     return max(-_OPEN, min(diagonal, _OPEN))
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

@@ -17,7 +17,6 @@ from .._runtime.operator import (
     FollowsBackend,
     Operator,
     ReportsBackend,
-    TensorSlots,
     reported_backend,
     save,
     saved_primals,
@@ -25,7 +24,7 @@ from .._runtime.operator import (
 from .._runtime.registration import register
 from . import native
 from .batching import vmap_rule
-from .checks import check_backward, check_problem, check_size
+from .checks import check_backward, check_problem
 from .flops import count_flops
 from .problem import ARGUMENTS, LSE, NAMES, WEIGHT_SUM, Gradients, Problem, split_like
 from .program.registers import Unsupported
@@ -45,7 +44,6 @@ class _Forward(Operator):
         return p.new_outputs()
 
     def reference(self, p: Problem) -> Outputs:
-        check_size(p)
         outputs = p.new_outputs()
         return tuple(map(Tensor.copy_, outputs, loop.attend(p)))
 
@@ -66,13 +64,17 @@ class FusedAttention(ReportsBackend, _Forward):
         out, statistics, backend = self(p._replace(statistics=p.statistics or trains))
         lse = statistics[..., LSE].clone() if trains and not p.statistics else statistics
         weight_sums = statistics[..., WEIGHT_SUM].detach() if trains else None
-        ctx.slots = TensorSlots(p)
-        save(ctx, *ctx.slots.picked(p), outputs=(out, lse, weight_sums, backend))
+        ctx.rest = self.with_tensors(p)
+        save(ctx, *self.tensors(p), outputs=(out, lse, weight_sums, backend))
         return out, lse, backend
 
     def backward(self, ctx: Any, *grads: Any) -> Outputs:
         *tensors, out, lse, weight_sums, backend = ctx.saved_tensors
-        p, needs, (grad_out, grad_lse, _) = ctx.slots.filled(tensors), self.needs(ctx), grads
+        p, needs, (grad_out, grad_lse, _) = (
+            self.with_tensors(ctx.rest, tensors),
+            self.needs(ctx),
+            grads,
+        )
         if p.statistics:
             lse, grad_lse = lse[..., LSE], None if grad_lse is None else grad_lse[..., LSE]
         if grad_out is None:
@@ -92,13 +94,13 @@ class FusedAttention(ReportsBackend, _Forward):
 
     def jvp(self, ctx: Any, tangents: Problem) -> Any:
         def outputs(tensors: Sequence[Tensor]) -> Outputs:
-            p = ctx.slots.filled(tensors)
+            p = self.with_tensors(ctx.rest, tensors)
             out, lse = loop.attend(p, tracked=True)
             return out.to(p.query.dtype), lse
 
         *primals, _, _, _, _ = saved_primals(ctx)
         warn_of_slow_path(backend_for(primals[0]), _FORWARD_MODE)
-        return *_push_forward(outputs, primals, ctx.slots.picked(tangents)), None
+        return *_push_forward(outputs, primals, self.tensors(tangents)), None
 
     def vmap(self, size: int, dims: Call, call: Call) -> Any:
         return vmap_rule(self, size, dims, call, results=2), (0, 0, None)
@@ -142,33 +144,35 @@ class FusedAttentionBackward(FollowsBackend):
         return self.in_torch(call)
 
     def forward(self, ctx: Any, call: Call) -> Outputs:
-        ctx.slots = TensorSlots(call)
-        save(ctx, *ctx.slots.picked(call))
+        ctx.rest = self.with_tensors(call)
+        save(ctx, *self.tensors(call))
         return self(call)
 
     def backward(self, ctx: Any, *grads: Any) -> Outputs:
-        tensors, needs = ctx.saved_tensors, ctx.slots.picked(self.needs(ctx))
+        tensors, needs = ctx.saved_tensors, self.tensors(self.needs(ctx))
         used = [i for i, grad in enumerate(grads) if grad is not None]
 
         def outputs(inputs: dict[int, Tensor]) -> list[Tensor]:
-            call = ctx.slots.filled([inputs.get(i, tensor) for i, tensor in enumerate(tensors)])
+            call = self.with_tensors(
+                ctx.rest, [inputs.get(i, tensor) for i, tensor in enumerate(tensors)]
+            )
             results = _tracked_gradients(call)
             return [results[i] for i in used]
 
-        backend = reported_backend(ctx.slots.filled(tensors))
+        backend = reported_backend(self.with_tensors(ctx.rest, tensors))
         warn_of_slow_path(backend, _HIGHER_ORDER)
         with choose(backend), private.no_autocast():
             inputs = {i: tensor for i, tensor in enumerate(tensors) if needs[i]}
             (results,) = torch.func.vjp(outputs, inputs)[1]([grads[i] for i in used])
-        return ctx.slots.filled([results.get(i) for i in range(len(tensors))])
+        return self.with_tensors(ctx.rest, [results.get(i) for i in range(len(tensors))])
 
     def jvp(self, ctx: Any, tangents: Call) -> Any:
         def outputs(tensors: Sequence[Tensor]) -> Outputs:
-            return _tracked_gradients(ctx.slots.filled(tensors))
+            return _tracked_gradients(self.with_tensors(ctx.rest, tensors))
 
         primals = saved_primals(ctx)
         warn_of_slow_path(backend_for(primals[0]), _FORWARD_MODE)
-        return _push_forward(outputs, primals, ctx.slots.picked(tangents))
+        return _push_forward(outputs, primals, self.tensors(tangents))
 
     def vmap(self, size: int, dims: Call, call: Call) -> Any:
         return vmap_rule(self, size, dims, call, results=7), 0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._runtime.checks import compute_dtype
-from .._runtime.layout import empty
+from .._runtime.layout import empty_strided
 
 HIDDEN, PARTIAL, FULL = 0, 1, 2  # AttentionBlockState
 LSE, MAX_SCORE, WEIGHT_SUM = range(3)  # Along the last axis of the statistics.
@@ -77,24 +77,24 @@ class Problem(NamedTuple):
         query = self.query
         batch, heads, tokens, _ = query.shape
         out = self.new_result(query, (batch, heads, tokens, self.value.shape[3]))
-        if not self.statistics:
-            return out, empty(query, (batch, heads, tokens), compute_dtype(query.dtype))
-        strides = heads * tokens, tokens, 1, batch * heads * tokens
-        shape = batch, heads, tokens, 3
-        return out, query.new_empty_strided(shape, strides, dtype=compute_dtype(query.dtype))
+        axes = 4 if self.statistics else 3
+        shape, strides = (
+            (batch, heads, tokens, 3),
+            (heads * tokens, tokens, 1, batch * heads * tokens),
+        )
+        return out, empty_strided(query, shape[:axes], strides[:axes], compute_dtype(query.dtype))
 
     def new_result(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         """An uninitialised [batch, heads, tokens, width] in the layout that was asked for."""
+        batch, heads, tokens, width = shape
+        strides: Any = heads * tokens * width, tokens * width, width, 1
         if self.tokens_first:
-            inner_first = [1, 2, 0]
+            strides = tokens * heads * width, width, heads * width, 1
         elif self.keep_layout and all(like.stride()):
-            inner_first = sorted((2, 1, 0), key=like.stride)
-        else:
-            return empty(like, shape, like.dtype)
-        strides, span = [0, 0, 0, 1], shape[3]
-        for axis in inner_first:
-            strides[axis], span = span, span * shape[axis]
-        return like.new_empty_strided(shape, strides)
+            strides, span = [0, 0, 0, 1], width
+            for axis in sorted((2, 1, 0), key=like.stride):
+                strides[axis], span = span, span * shape[axis]
+        return empty_strided(like, (batch, heads, tokens, width), tuple(strides), like.dtype)
 
 
 class Gradients(NamedTuple):

@@ -41,6 +41,13 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return like.new_empty(shape, dtype=dtype)
 
 
+def empty_strided(like: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    """The same for `like.new_empty_strided`, with tuples."""
+    if type(like) is Tensor and like.is_cpu:
+        return empty_on_cpu(shape, strides, dtype)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 def row_pitch(x: Tensor) -> int | None:
     """The elements from row to row, if x is equally spaced rows with a unit inner stride."""
     if x.is_contiguous():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -29,7 +31,7 @@ class Operator:
     Call: Any
     """The named tuple of its arguments. By default it is made from the schema."""
     run: ClassVar[Callable[[Any], Any]]
-    """Calls the op. Registering sets it."""
+    """Calls the op, past the dispatcher if it can. It may leave a backend's report out."""
 
     check: Callable[[Any], None]
     """Raises on bad arguments. It runs on every backend and on fake tensors, all on one device."""
@@ -55,9 +57,9 @@ class Operator:
         # One argument may be a list of tensors.
         kinds = [str(argument.type) for argument in arguments]
         self.list_place = kinds.index(TENSOR_LIST) if TENSOR_LIST in kinds else None
-        self.tensor_places = [
-            i for i, kind in enumerate(kinds) if kind.endswith(("Tensor", "l[Tensor]"))
-        ]
+        places = [i for i, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
+        self._tensor_places = places
+        self._pick_tensors = itemgetter(*places) if places[1:] else itemgetter(slice(1))
         self._keywords = [argument.name for argument in arguments if argument.kwarg_only]
 
     def __call__(self, call: Call) -> Any:
@@ -71,9 +73,19 @@ class Operator:
         call, place = self.Call(*args, **kwargs), self.list_place
         return call if place is None or call[place] else call._replace(**{call._fields[place]: []})
 
-    def tensors(self, call: Call) -> list[Tensor]:
-        tensors = [call[i] for i in self.tensor_places if call[i] is not None]
-        return tensors if self.list_place is None else [*tensors, *call[self.list_place]]
+    def tensors(self, call: Call) -> tuple[Any, ...]:
+        """What a call, or anything of its form, has in the places of tensors. The list's are last."""
+        picked = self._pick_tensors(call)
+        return picked if self.list_place is None else (*picked, *call[self.list_place])
+
+    def with_tensors(self, call: Call, tensors: Sequence[Any] = ()) -> Call:
+        """The reverse. Without `tensors`, a call that keeps none alive."""
+        values, count = list(call), len(self._tensor_places)
+        for place, tensor in zip_longest(self._tensor_places, tensors[:count]):
+            values[place] = tensor
+        if self.list_place is not None:
+            values[self.list_place] = list(tensors[count:])
+        return self.Call._make(values)
 
     def regrouped(self, flat: Sequence[Any]) -> Call:
         """From a value for each argument, and after those one for each tensor of the list."""
@@ -153,31 +165,6 @@ def reported_backend(call: Call) -> str:
     """The backend of the forward, from a backward's arguments."""
     known = call.backend.is_cpu and private.has_values(call.backend) and int(call.backend) >= 0
     return CPU_BACKENDS[int(call.backend)] if known else backend_for(call[0])
-
-
-class TensorSlots:
-    """A call without its tensors, which only `save` may keep."""
-
-    def __init__(self, call: Call) -> None:
-        self._places: list[tuple[int, int | None]] = []
-        for i, value in enumerate(call):
-            if isinstance(value, Tensor):
-                self._places.append((i, None))
-            elif isinstance(value, (list, tuple)):
-                self._places += [(i, j) for j, x in enumerate(value) if isinstance(x, Tensor)]
-        self._call = call
-        self._call = self.filled([None] * len(self._places))
-
-    def picked(self, call: Call) -> list[Any]:
-        """What a call of the same form has in the tensors' places."""
-        return [call[i] if j is None else call[i][j] for i, j in self._places]
-
-    def filled(self, tensors: Sequence[Any]) -> Call:
-        values = [list(x) if isinstance(x, (list, tuple)) else x for x in self._call]
-        for (i, j), tensor in zip(self._places, tensors, strict=True):
-            holder, place = (values, i) if j is None else (values[i], j)
-            holder[place] = tensor
-        return self._call._make(values)
 
 
 def save(ctx: Any, *inputs: Tensor | None, outputs: Sequence[Tensor | None] = ()) -> None:

@@ -36,7 +36,8 @@ def register(cls: _O) -> _O:
                 )
         torch.autograd.graph.increment_version([call[i] for i in written])
 
-    def on_cpu(call: Call) -> Any:  # A tensor on any other device would have outranked the CPU.
+    # A tensor on any other device would have outranked the CPU.
+    def on_cpu(call: Call, native: Any = native) -> Any:
         check(call)
         if written:
             prepare_to_write(call)
@@ -72,9 +73,11 @@ def register(cls: _O) -> _O:
     kernels = {private.PLAIN_CPU: on_cpu, private.PLAIN_NPU: on_npu}
 
     def run(call: Call) -> Any:
-        tensors = operator.tensors(call)
-        kernel = kernels.get(private.dispatch_keys(tensors))
-        return kernel(call) if kernel and not _may_differentiate(*tensors) else operator(call)
+        tensors = [tensor for tensor in operator.tensors(call) if tensor is not None]
+        keys = 0 if _may_differentiate(*tensors) else private.dispatch_keys(tensors)
+        if keys == private.PLAIN_CPU:
+            return on_cpu(call, operator.native)  # No backward follows, to be told the backend.
+        return kernels.get(keys, operator)(call)
 
     def autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
         call, kernel = make_call(*args, **kwargs), kernels.get(keys.raw_repr() | private.UNSEEN)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +33,13 @@ def by_name(name: str, fields: Fields, use: Callable[[bytes, Tensors], Any]) -> 
     scope: dict[str, Any] = {"_use": use, "_pack": struct.Struct(layout).pack}
     exec(source, scope := scope | {"_no_address": _no_address, "_array": _array})
     return scope[name]
+
+
+def with_defaults(function: Any, defaults: Mapping[str, Any]) -> Callable[..., Any]:
+    """A copy of a `by_name` function, in which these fields may be left out. That is quicker."""
+    copy = FunctionType(function.__code__, function.__globals__)
+    copy.__kwdefaults__ = dict(defaults)
+    return copy
 
 
 def _values(field: str, letters: str, length: int) -> str:

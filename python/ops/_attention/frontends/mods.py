@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from ..._runtime import torch_private as private
 from ..._runtime.backend import backend_for, choose
 from ..._runtime.checks import compute_dtype
-from ..._runtime.operator import TensorSlots
 from ..checks import check_size
 from ..ops import fused_attention
 from ..problem import Problem
@@ -48,8 +47,7 @@ def attend_with_mods(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
 
 
 def attend_eagerly(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
-    if not torch.compiler.is_compiling():
-        check_size(p)
+    check_size(p.query.shape[2], p.slots())
     if any(size == 0 for size in (*p.query.shape[:3], p.slots())):
         return fused_attention(p)
     with without_autocast(p.query):
@@ -99,16 +97,17 @@ def _by_loop(p: Problem, mods: Mods, traceable: bool) -> tuple[Tensor, Tensor]:
     followed = private.transform_active() or private.dual_level_active()
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     replays = traceable and torch.is_grad_enabled() and not (followed or traced)
-    query, slots, backend, evaluator = p.query, TensorSlots(p), backend_for(p.query), None
+    query, backend, evaluator = p.query, backend_for(p.query), None
+    tensors, options = p[:5], p[5:]
     if traceable and mods.leading is None:
         evaluator = Evaluator(query.shape, query.device, compute_dtype(query.dtype), True)
 
     def run(strip: strips.Strip) -> Any:
         each = {cols.start: _replayed(mods) if replays else mods for cols in strip.tiles}
-        attend = functools.partial(_attend_strip, slots, backend, each, evaluator, strip)
+        attend = functools.partial(_attend_strip, options, backend, each, evaluator, strip)
         if replays:
-            return checkpoint(attend, *slots.picked(p), use_reentrant=False)
-        return attend(*slots.picked(p))
+            return checkpoint(attend, *tensors, use_reentrant=False)
+        return attend(*tensors)
 
     cut = [strips.whole(p)] if mods.fixed_shape else strips.cut(p, mods.leading is None)
     out, lse = loop.attend_strips(p, cut, run)
@@ -116,15 +115,15 @@ def _by_loop(p: Problem, mods: Mods, traceable: bool) -> tuple[Tensor, Tensor]:
 
 
 def _attend_strip(
-    slots: TensorSlots,
+    options: Sequence[Any],
     backend: str,
     mods: dict[int, Mods],
     evaluator: Evaluator | None,
     strip: strips.Strip,
-    *tensors: Tensor,
+    *tensors: Any,
 ) -> Any:
     """The tensors come as arguments, so that an outer checkpoint can free them."""
-    p = slots.filled(tensors)
+    p = Problem(*tensors, *options)
 
     def variant(strip: strips.Strip, cols: slice) -> _Called:
         return _Called(p, mods[cols.start], evaluator, (*strip.queries(p), cols))

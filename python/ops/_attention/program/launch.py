@@ -16,13 +16,6 @@ from .graph import BOOL, FLOAT, Node
 from .registers import Placed
 from .steps import Lowered
 
-NO_PROGRAM = {
-    **dict.fromkeys(
-        ("score_steps", "mask_steps", "gradient_steps", "registers", "mask_register"), 0
-    ),
-    **dict.fromkeys(("steps", "operands"), ()),
-}
-
 
 def program_fields(
     lowered: Lowered, tensors: Sequence[Tensor], constants: Mapping[str, int]
