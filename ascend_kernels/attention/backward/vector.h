@@ -28,7 +28,7 @@ struct Variant {
   ProgramSums sums;
 };
 
-// A kernel for RunPipeline: turns a slot's products into p and grad_score. The scale is left out of
+// Turns a slot's products into p and grad_score. The scale is left out of
 // grad_score, and dropout's out of p. There they could push float16 out of range, so they are
 // applied to the gradients' sums.
 template <typename T>
@@ -52,8 +52,40 @@ class Weights : public HalfOfRows {
             block_.keys, block_.pitch,          &span_};
   }
 
-  __aicore__ inline void CopyIn(const Step& step, const Buffer& buffer) const {
-    const LocalTensor<float> in = At<float>(buffer);
+  // Like RunPipeline, but the next step's load is issued only after this one's scores. Loads run in
+  // order, and those of a mask or a program would otherwise wait behind it.
+  __aicore__ inline void Compute(PipelineBuffers& buffers) {
+    const LocalTensor<float> scratch = buffers.scratch.Get<float>();
+    Step step{}, next{};
+    for (; Next(next) || step.rows > 0; step = next) {
+      LocalTensor<float> in;
+      if (step.rows > 0) {
+        in = buffers.inputs.DeQue<float>();
+        MakeScores(step, in, scratch);
+      }
+      if (next.rows > 0) {
+        const LocalTensor<float> next_in = buffers.inputs.AllocTensor<float>();
+        CopyIn(next, next_in);
+        buffers.inputs.EnQue(next_in);
+      }
+      if (step.rows > 0) {
+        Buffer out = buffers.outputs.AllocTensor<uint8_t>();
+        MakeWeights(step, in, out, scratch);
+        buffers.inputs.FreeTensor(in);
+        buffers.outputs.EnQue(out);
+        out = buffers.outputs.DeQue<uint8_t>();
+        CopyOut(step, out);
+        buffers.outputs.FreeTensor(out);
+      }
+    }
+  }
+
+ private:
+  __aicore__ inline ScoreTile TileOf(const Step& step) const {
+    return Whole().Part(step.row - begin_, step.rows);
+  }
+
+  __aicore__ inline void CopyIn(const Step& step, const LocalTensor<float>& in) const {
     Load(in, ArrayAt<float>(slot_.scores)[step.row * block_.pitch],
          {2, step.rows * block_.pitch, t_.slot_square_floats, at_.square});
     if (step.row != begin_) return;
@@ -62,13 +94,25 @@ class Weights : public HalfOfRows {
     Load(in[at_.delta], ArrayAt<float>(t_.delta)[row], Run(end_ - begin_));
   }
 
-  __aicore__ inline void Compute(const Step& step, const Buffer& input, const Buffer& out,
-                                 const Buffer& buffer) const {
-    const LocalTensor<float> in = At<float>(input), scratch = At<float>(buffer);
+  __aicore__ inline void MakeScores(const Step& step, const LocalTensor<float>& x,
+                                    const LocalTensor<float>& tanh_squared) const {
+    const ScoreTile tile = TileOf(step);
+    variant_.scores.Scale(x, tile.Floats());
+    if (p_.softcap > 0) {
+      AscendC::Muls(tanh_squared, x, 1.0f / p_.softcap, tile.Floats());
+      VectorBarrier();
+      AscendC::Mul(tanh_squared, tanh_squared, tanh_squared, tile.Floats());
+      VectorBarrier();
+    }
+    variant_.scores.Bias(x, block_.sequence, tile);
+  }
+
+  __aicore__ inline void MakeWeights(const Step& step, const LocalTensor<float>& in,
+                                     const Buffer& out, const LocalTensor<float>& scratch) const {
     const LocalTensor<float> x = in, grad = in[at_.square], tanh_squared = scratch;
     const LocalTensor<float> work = At<float>(out);  // Until the results go there.
     const Bits counted = scratch[at_.counted].template ReinterpretCast<uint8_t>();
-    const ScoreTile tile = Whole().Part(step.row - begin_, step.rows);
+    const ScoreTile tile = TileOf(step);
     const uint32_t count = tile.Floats();
     if (step.row == begin_) SpreadStatistics(in, scratch);
 
@@ -80,15 +124,6 @@ class Weights : public HalfOfRows {
       ZeroUnless(grad, grad, kept, count);
     }
     SubtractFromRows(grad, scratch[at_.delta_blocks], step);
-
-    variant_.scores.Scale(x, count);
-    if (p_.softcap > 0) {
-      AscendC::Muls(tanh_squared, x, 1.0f / p_.softcap, count);
-      VectorBarrier();
-      AscendC::Mul(tanh_squared, tanh_squared, tanh_squared, count);
-      VectorBarrier();
-    }
-    variant_.scores.Bias(x, block_.sequence, tile);
     SubtractFromRows(x, scratch[at_.lse_blocks], step);
     AscendC::Exp(x, x, count);
     VectorBarrier();
@@ -127,7 +162,6 @@ class Weights : public HalfOfRows {
     }
   }
 
- private:
   __aicore__ inline void SpreadStatistics(const LocalTensor<float>& in,
                                           const LocalTensor<float>& scratch) const {
     const LocalTensor<float> lse = in[at_.lse];
@@ -175,7 +209,7 @@ class VectorKernel {
     Weights<T> weights(t_, block, slot, variant_);
     variant_.sums.BeginBlock(block.sequence, weights.Whole());
     ProductsStored(block.slot).Wait();
-    RunPipeline(weights, buffers_);
+    weights.Compute(buffers_);
     if (NeedsFiniteKeys(block)) {
       FiniteKeys<T> keys(t_, block, FiniteKeysOf(t_, cube_core_, block));
       RunPipeline(keys, buffers_);
