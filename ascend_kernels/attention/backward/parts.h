@@ -16,8 +16,9 @@ class PartWalk {
  public:
   __aicore__ inline PartWalk(const Tiling& tiling, const Line& line)
       : t_(tiling), p_(tiling.problem), line_(line) {
-    const bool fine = p_.blocks.states.address &&
-                      (p_.blocks.queries % (2 * kPatch) || p_.blocks.keys % (2 * kPatch));
+    const BlockMap& map = p_.blocks;
+    const bool fine = (map.queries % (2 * kPatch) != 0 || map.keys % (2 * kPatch) != 0) &&
+                      int64_t{map.queries} * map.keys >= kLeastFineBlock;
     stride_ = fine ? 1 : 2;
   }
 
@@ -42,6 +43,8 @@ class PartWalk {
  private:
   static constexpr uint32_t kPatch = kLongestSide / 4;
   static constexpr uint32_t kFirstQuarter = 0x33;  // Patch (row, col) has bit 4 * row + col.
+  // In scores. The states of smaller blocks take longer to read than their scores to compute.
+  static constexpr int64_t kLeastFineBlock = 64;
 
   __aicore__ inline Range Patches(const Range& side, uint32_t begin, uint32_t end) const {
     const int64_t origin = OnGrid(t_, side.begin);
@@ -87,12 +90,12 @@ class PartWalk {
     if (!taken) taken = visible_ & kA ? kA : visible_ & kB ? kB : visible_ & kC ? kC : kD;
     taken &= visible_;
     visible_ &= ~taken;
-    uint32_t top = 4, bottom = 0, left = 4, right = 0;
-    for (uint32_t i = 0; i < 4; ++i) {
-      if (taken & (0xF << 4 * i)) top = Lesser(top, i), bottom = i + 1;
-      if (taken & (0x1111 << i)) left = Lesser(left, i), right = i + 1;
+    Range rows{4, 0}, cols{4, 0};
+    for (int64_t i = 0; i < 4; ++i) {
+      if (taken & (0xF << 4 * i)) rows = {Lesser(rows.begin, i), i + 1};
+      if (taken & (0x1111 << i)) cols = {Lesser(cols.begin, i), i + 1};
     }
-    return {Patches(cell_.queries, top, bottom), Patches(cell_.keys, left, right)};
+    return {Patches(cell_.queries, rows.begin, rows.end), Patches(cell_.keys, cols.begin, cols.end)};
   }
 
   const Tiling& t_;
