@@ -100,6 +100,22 @@ def test_a_wide_table_costs_nothing(backend, monkeypatch):
 
 
 @on_the_model
+def test_pages_that_are_not_shared_stay_in_whole_blocks_in_the_deterministic_mode(backend):
+    dense = make([64], [256], heads=1, deterministic=True)
+    pages = {name: dense[name].view(16, 1, 16, -1) for name in ("key", "value")}
+    paged = dense | pages | {"block_table": torch.randperm(16, dtype=torch.int32)[None]}
+    assert main_launch(paged).gm_written_bytes == main_launch(dense).gm_written_bytes
+
+
+@on_ascend
+def test_more_pages_than_the_cores_count_at_once(backend, device):
+    problem = make([2, 2], [3, 3], heads=1, width=1)
+    problem |= {name: torch.randn(50_000, 1, 1, 1).half() for name in ("key", "value")}
+    problem["block_table"] = torch.tensor([[1030, 7, 49_999], [49_999, 1030, 8]], dtype=torch.int32)
+    check_both_ways(backend, device, problem, True)
+
+
+@on_the_model
 def test_the_bits_of_shared_pages_do_not_depend_on_the_cores(backend):
     problem = sharing_pages(16, 600, heads=4, key_heads=2, deterministic=True, **CAUSAL)
     given, _ = exact(problem)

@@ -20,7 +20,7 @@ struct SumRows {
     KeyRun run{sequence.query_batch, sequence.first_query + block.query + row, most};
     if (of_keys) run = LocateKeys(tiling.problem, sequence, block.key + row, most);
     // A table may name one page twice.
-    if (tiling.region_tokens && of_keys) AscendC::PipeBarrier<PIPE_FIX>();
+    if (tiling.page_uses && of_keys) AscendC::PipeBarrier<PIPE_FIX>();
     return {SumsOf(gradient, run.batch, of_keys ? block.key_head : block.head, run.token), run.keys,
             gradient.pitch};
   }

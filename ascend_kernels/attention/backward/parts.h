@@ -95,7 +95,8 @@ class PartWalk {
       if (taken & (0xF << 4 * i)) rows = {Lesser(rows.begin, i), i + 1};
       if (taken & (0x1111 << i)) cols = {Lesser(cols.begin, i), i + 1};
     }
-    return {Patches(cell_.queries, rows.begin, rows.end), Patches(cell_.keys, cols.begin, cols.end)};
+    return {Patches(cell_.queries, rows.begin, rows.end),
+            Patches(cell_.keys, cols.begin, cols.end)};
   }
 
   const Tiling& t_;

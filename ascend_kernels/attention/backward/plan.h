@@ -122,9 +122,6 @@ inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& d
   const bool wide = Greater(p.width, p.value_width) * kLongestSide > kOperandElements;
   t.side = wide ? kLongestSide / 2 : kLongestSide;
   t.sharing = ChooseSharing(p, args.deterministic, device.cube_cores);
-  if (args.deterministic && p.block_table) {
-    t.region_tokens = ChooseRegionTokens(p, t.side, device.cube_cores);
-  }
 
   Carver workspace(AddressOf(workspace_start));
   const int64_t query_batch = p.query_bounds ? 1 : p.sequences;
@@ -146,6 +143,10 @@ inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& d
 
   workspace.Take(PlanMaskBlocks(p, workspace.next()) / sizeof(float));
   if (HasBlockMap(p) && t.sharing == Sharing::kByBlock) PlanCensus(device, t, workspace);
+  if (args.deterministic && p.block_table) {
+    t.page_uses = workspace.Take(p.key_batch);
+    t.region_tokens = ChooseRegionTokens(p, t.side, device.cube_cores);
+  }
   PlanProgramSums(args, t);
   PlanSteps(device, t);
 

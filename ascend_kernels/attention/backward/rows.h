@@ -5,7 +5,6 @@
 #include "attention/backward/select.h"
 #include "attention/backward/tiling.h"
 #include "common/pipeline.h"
-#include "common/slots.h"
 #include "torch_ascend_ops/convert.h"
 #include "torch_ascend_ops/detail/rows.h"
 
@@ -24,10 +23,10 @@ class RowTiles {
     bool stores;
   };
 
-  __aicore__ inline RowTiles(const Gradient& shape, uint32_t pitch)
+  __aicore__ inline RowTiles(const Gradient& shape, uint32_t most_rows)
       : shape_(shape),
         left_(ShareOfThisCore(shape.batch * shape.heads * shape.tokens)),
-        tile_rows_(Lesser(kTileFloats / pitch, kTileRows)) {}
+        tile_rows_(Lesser(most_rows, kTileRows)) {}
 
   __aicore__ inline bool Next(Step& step) {
     if (left_.begin == left_.end) return false;
@@ -45,6 +44,33 @@ class RowTiles {
   int64_t tile_rows_;
 };
 
+// Zeroes this core's share of the sums, a tile at a time.
+class Clearing {
+ public:
+  __aicore__ inline Clearing(const Tiling& tiling, AscendC::TPipe& pipe)
+      : sums_(ArrayAt<float>(tiling.grad_query.sums)),
+        zeros_(Reserve<TPosition::VECCALC, float>(pipe, kTileFloats * sizeof(float))),
+        lines_(ShareOfThisCore(tiling.sum_floats / kLineFloats)) {
+    AscendC::Duplicate(zeros_, 0.0f, kTileFloats);
+    Order<HardEvent::V_MTE3>();
+  }
+
+  __aicore__ inline bool Done() const { return lines_.begin == lines_.end; }
+
+  __aicore__ inline void ClearTile() {
+    const uint32_t lines = Lesser<int64_t>(Length(lines_), kTileFloats / kLineFloats);
+    Store(sums_[lines_.begin * kLineFloats], zeros_, Run(lines * kLineFloats));
+    lines_.begin += lines;
+  }
+
+ private:
+  static constexpr uint32_t kLineFloats = kLineBytes / sizeof(float);
+
+  GlobalTensor<float> sums_;
+  LocalTensor<float> zeros_;
+  Range lines_;
+};
+
 // A kernel for RunPipeline: delta = grad_out . out - grad_lse, and a dense copy of grad_out. Both
 // are zero where lse is -inf, since such a row's gradients may be NaN. Both gradients are divided
 // by weight_sums first, and delta takes grad_out as rounded, which is how the cube will see it.
@@ -55,8 +81,10 @@ class Delta : public RowTiles {
     return {kWeightSums + kColumnBytes, kCopy + kTileBytes, kWork + 3 * kTileRows * kBlockBytes};
   }
 
-  __aicore__ inline explicit Delta(const Tiling& tiling)
-      : RowTiles(tiling.grad_query, tiling.grad_value.pitch), t_(tiling) {}
+  __aicore__ inline Delta(const Tiling& tiling, Clearing& clearing)
+      : RowTiles(tiling.grad_query, kFloats / tiling.grad_value.pitch),
+        t_(tiling),
+        clearing_(clearing) {}
 
   __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
     LoadRows(At<T>(in), t_.out, step);
@@ -80,18 +108,19 @@ class Delta : public RowTiles {
     const LocalTensor<float> grad_out =
         Widen(At<T>(in, kGradOut), At<float>(scratch, kWideGradOut), count);
 
-    const Lines<> blocks{work, kBlockFloats, 0};
+    const Lines<> lines{grad_out, tile.cols}, blocks{work, kBlockFloats, 0};
     if (t_.weight_sums) {
       const LocalTensor<float> factors = At<float>(in, kWeightSums);
       Invert(factors, work, step.rows);
       if (t_.grad_lse) AscendC::Mul(grad_lse, grad_lse, factors, step.rows);
       SpreadOverBlocks(work, factors, step.rows);
-      Apply<Binary::kMul>({grad_out, tile.cols}, {grad_out, tile.cols}, blocks, tile.rows,
-                          tile.cols);
+      Apply<Binary::kMul>(lines, lines, blocks, tile.rows, tile.cols);
     }
-    SpreadOverBlocks(work, lse, step.rows);
-    Apply<Binary::kSecond>({terms, tile.cols}, blocks, blocks, tile.rows, tile.cols);
-    ZeroWhereEqual(grad_out, terms, -kInfinity, work, count);
+    // All bits of a row that sees a key are kept, and none of another.
+    AscendC::Duplicate(At<int32_t>(scratch), -1, step.rows);
+    ZeroWhereEqual(terms, lse, -kInfinity, work, step.rows);
+    SpreadOverBlocks(work, terms, step.rows);
+    Apply<Binary::kAnd>(lines, lines, blocks, tile.rows, tile.cols);
     Narrow(At<T>(out, kCopy), grad_out, count);
     if (t_.weight_sums) Widen(At<T>(out, kCopy), grad_out, count);
 
@@ -109,16 +138,19 @@ class Delta : public RowTiles {
     Store(ArrayAt<float>(t_.delta)[step.index], At<float>(out), Run(step.rows));
     Store(RowOf<T>(t_.dense_grad_out, step.batch, step.head, step.token), At<T>(out, kCopy),
           Run(step.rows * t_.grad_value.pitch));
+    // This keeps memory busy during the next tile's arithmetic.
+    for (uint32_t i = 0; i < 2; ++i) clearing_.ClearTile();
   }
 
  private:
-  static constexpr uint32_t kTileBytes = kTileFloats * sizeof(T);
+  static constexpr uint32_t kFloats = 6144;  // Of a tile. This leaves UB for the zeros.
+  static constexpr uint32_t kTileBytes = kFloats * sizeof(T);
   static constexpr uint32_t kColumnBytes = kTileRows * sizeof(float);
   // Offsets in bytes: in the input, the output and the scratch.
   static constexpr uint32_t kGradOut = kTileBytes, kLse = 2 * kTileBytes;
   static constexpr uint32_t kGradLse = kLse + kColumnBytes, kWeightSums = kGradLse + kColumnBytes;
   static constexpr uint32_t kCopy = kColumnBytes;
-  static constexpr uint32_t kWideGradOut = (kTileFloats + kBankCycleFloats / 2) * sizeof(float);
+  static constexpr uint32_t kWideGradOut = (kFloats + kBankCycleFloats / 2) * sizeof(float);
   static constexpr uint32_t kWork = 2 * kWideGradOut;
 
   // x = 1 / x. A factor too near 1 to change grad_out becomes 1, so that it spares grad_lse too.
@@ -146,23 +178,8 @@ class Delta : public RowTiles {
   }
 
   const Tiling& t_;
+  Clearing& clearing_;
 };
-
-// Zeroes this core's share of the sums. `zeros` has room for a tile.
-__aicore__ inline void ClearSums(const Tiling& tiling, AscendC::TPipe& pipe,
-                                 const LocalTensor<float>& zeros) {
-  constexpr uint32_t kLineFloats = kLineBytes / sizeof(float);
-  AscendC::Duplicate(zeros, 0.0f, kTileFloats);
-  const AscendC::TEventID filled = pipe.FetchEventID(HardEvent::V_MTE3);
-  AscendC::SetFlag<HardEvent::V_MTE3>(filled);
-  AscendC::WaitFlag<HardEvent::V_MTE3>(filled);
-  const Range lines = ShareOfThisCore(tiling.sum_floats / kLineFloats);
-  const int64_t end = lines.end * kLineFloats;
-  for (int64_t at = lines.begin * kLineFloats; at < end; at += kTileFloats) {
-    Store(ArrayAt<float>(tiling.grad_query.sums)[at], zeros,
-          Run(Lesser<int64_t>(end - at, kTileFloats)));
-  }
-}
 
 // A kernel for RunPipeline: scales a gradient's sums and rounds them.
 template <typename T>
@@ -174,7 +191,7 @@ class Rounding : public RowTiles {
 
   // With `lse`, a row whose lse is NaN becomes NaN. No block has added to a bad sequence's rows.
   __aicore__ inline Rounding(const Gradient& gradient, float scale, DeviceAddress lse = 0)
-      : RowTiles(gradient, gradient.pitch), g_(gradient), scale_(scale), lse_(lse) {}
+      : RowTiles(gradient, kTileFloats / gradient.pitch), g_(gradient), scale_(scale), lse_(lse) {}
 
   __aicore__ inline void CopyIn(const Step& step, const Buffer& in) const {
     Load(At<float>(in), ArrayAt<float>(g_.sums)[step.index * g_.pitch], Run(step.rows * g_.pitch));

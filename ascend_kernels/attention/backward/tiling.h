@@ -49,8 +49,9 @@ struct Tiling {
   uint32_t slot_square_floats, slot_key_floats;
   uint32_t side;
   Sharing sharing;
-  // If not 0, columns are not dealt out whole, since two may share a page. Each core does the keys
-  // in its own regions of the cache, which have this many tokens.
+  // If not 0, an int32 for each page: 2 if it is used more than once. Such a page's keys go not to
+  // the core that has their column, but to the one that has their region of the cache.
+  DeviceAddress page_uses;
   int64_t region_tokens;
   // If not 0, blocks are dealt out by weight. Each core gets a share in each of `rounds`.
   DeviceAddress row_weights;  // An int32 for each of the grid's `rows` that the band crosses.

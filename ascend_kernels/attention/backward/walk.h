@@ -72,11 +72,10 @@ class BlockWalk {
 
   __aicore__ inline bool TakesLine() {
     if (t_.sharing == Sharing::kByBlock) return !t_.row_weights || shares_.EnterRow();
-    if (ByRegion()) return true;
     // A column's query heads add to the same sums, so they share a turn.
     const bool opens_line = !line_.is_column || line_.head == line_.key_head * p_.group;
     if (t_.sharing == Sharing::kByLine ? opens_line : line_.opens_key_head) has_turn_ = TakeTurn();
-    return has_turn_;
+    return has_turn_ || MayShare();
   }
 
   __aicore__ inline bool TakesPart(const Area& part) {
@@ -90,7 +89,7 @@ class BlockWalk {
     return mine;
   }
 
-  __aicore__ inline bool ByRegion() const { return line_.is_column && t_.region_tokens; }
+  __aicore__ inline bool MayShare() const { return line_.is_column && t_.page_uses; }
 
   // Fills in what the part's blocks have in common.
   __aicore__ inline void Open(const Area& part) {
@@ -121,7 +120,7 @@ class BlockWalk {
     Range keys{keys_left_.begin, keys_left_.begin};
     while (keys.end < keys_left_.end) {
       KeyRun run = LocateKeys(p_, line_.sequence, keys.end, keys_left_.end - keys.end);
-      if (run.batch >= 0 && (!ByRegion() || OwnsRegion(run))) {
+      if (run.batch >= 0 && (!MayShare() || Owns(run))) {
         keys.end += run.keys;
         // In L1, a transposed run can start only on a strip.
         if ((p_.key_transposed || p_.value_transposed) && run.keys % kFractalCols != 0) break;
@@ -135,8 +134,9 @@ class BlockWalk {
     return keys;
   }
 
-  // Of the run's first key. The run is shortened to that region.
-  __aicore__ inline bool OwnsRegion(KeyRun& run) const {
+  // Whether this core adds to the run's sums. A run in a shared page is cut to one region.
+  __aicore__ inline bool Owns(KeyRun& run) const {
+    if (ReadIndex(t_.page_uses, run.batch) < 2) return has_turn_;
     const int64_t token = run.batch * p_.key_tokens + run.token, region = token / t_.region_tokens;
     run.keys = Lesser<int64_t>(run.keys, (region + 1) * t_.region_tokens - token);
     return (region * p_.key_heads + line_.key_head) % cores_ == core_;
