@@ -250,15 +250,15 @@ MUTANTS = {
     ),
     "a missing page is read": (
         "attention/backward/walk.h",
-        "    if (!PagesExist(p_, sequence, keys)) return;\n",
+        "run.batch >= 0 &&",
         "",
         lambda: check_bad_index("cpu", "block_table", (1, 4), WILD),
         violation("global-bounds"),
     ),
     "one core's additions pass each other": (
         "attention/backward/cube.h",
-        "AscendC::PipeBarrier<PIPE_FIX>();",
-        "{}",
+        "t_.sharing != Sharing::kByBlock",
+        "false",
         lambda: check(make([8], [300], heads=1, deterministic=True)),
         WRONG_VALUE,
     ),

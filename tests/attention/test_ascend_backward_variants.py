@@ -157,12 +157,12 @@ def test_a_transposed_cache(backend, device, name, deterministic):
     check_both_ways(backend, device, TRANSPOSED[name](), deterministic)
 
 
-def multiplying(problem, factors, form):
-    """score * factors, with the gradient of the factors."""
+def multiplying(problem, powers, form):
+    """score * exp(powers), with the gradient of the powers, which is NaN where they are."""
     load, total = ("diagonal", "sum_diagonal") if form == "diagonal" else ("load", "sum")
-    score = [(load, 2, 0), ("copy", 3, 0), ("mul", 0, 0, 2)]
+    score = [(load, 2, 0), ("exp", 2, 2), ("mul", 0, 0, 2), ("copy", 3, 0)]
     gradient = [("mul", 3, 3, 1), (total, 0, 3, 0), ("mul", 1, 1, 2)]
-    return with_steps(problem, score, (), [factors]) | {"gradient_steps": gradient, "summed": [0]}
+    return with_steps(problem, score, (), [powers]) | {"gradient_steps": gradient, "summed": [0]}
 
 
 def with_sum(problem, form):
@@ -189,18 +189,18 @@ def test_sums_of_every_form(backend, device, layout, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_sums_over_the_batch_and_with_other_strides(backend, device, form):
     problem = make([20, 20], [70, 70], heads=3)
-    factors = operand(problem, form)[:1].transpose(1, 2).contiguous().transpose(1, 2)
-    check(backend, device, multiplying(problem, factors, form))
+    powers = operand(problem, form)[:1].transpose(1, 2).contiguous().transpose(1, 2)
+    check(backend, device, multiplying(problem, powers, form))
 
 
 def check_hidden_scores(backend, device, form):
-    """The mask steps hide each score whose factor is NaN."""
+    """The mask steps hide each score whose power is NaN."""
     problem = with_sum(make([30], [100]), form)
-    (score, _), (factors,) = problem["steps"], problem["operands"]
+    (score, _), (powers,) = problem["steps"], problem["operands"]
     mask = [(score[0][0], 4, 0), ("gt", 5, 4, IMMEDIATE, -0.5)]
-    problem = with_steps(problem, score, mask, [factors])
+    problem = with_steps(problem, score, mask, [powers])
     given, expected = exact(problem)
-    factors[factors <= -0.5] = math.nan
+    powers[powers <= -0.5] = math.nan
     assert_near(launch(backend, device, problem, given), expected)
 
 
