@@ -19,7 +19,7 @@ from .capture import is_capturing_weights, outside_checkpoints
 from .configs import gets_foreign_boundaries
 from .fields import Fields
 from .mask import LazyMask
-from .packing import ARGUMENTS, Packing, find_packing
+from .packing import ARGUMENTS, Packing, find_packing, refuse_documents
 from .unmasked import without_mask
 
 _OP = 'attn_implementation="ascend"'
@@ -30,6 +30,7 @@ _REFUSED = {
     "head_mask": "masking heads",
     "sinks": "sinks that vary by token",
 }
+_PACKED_CHUNKS = "chunked attention over packed documents needs position_ids and use_cache=False"
 
 
 def attend(
@@ -119,7 +120,7 @@ def _visible(
 ) -> tuple[Fields, Packing]:
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
-    bounded = "cu_seq_lens_q" in kwargs or "seq_idx" in kwargs
+    bounded = "cu_seq_lens_q" in kwargs or "cu_seq_lens_k" in kwargs or "seq_idx" in kwargs
     if bounded and gets_foreign_boundaries(getattr(module, "config", None)):
         kwargs = {name: value for name, value in kwargs.items() if name not in ARGUMENTS}
     if mask is None:
@@ -133,22 +134,26 @@ def _visible(
         bounds = kwargs["cu_seq_lens_q"].int(), kwargs["cu_seq_lens_k"].int()
         return {**fields, "max_diagonal": 0, "align_ends": True}, (None, bounds)
 
-    fields, packing = mask.fields, _packing(mask, query, keys, kwargs)
-    packed = packing[0] is not None or packing[1] is not None
-    if (
-        mask.filled is not None
-        or ((fields or packed) and mask.shape != (batch, 1, queries, keys))
-        or (packed and (queries != keys or "key_begins" in fields or "key_ends" in fields))
-    ):
-        fields = {"mask": mask.values()[..., :keys]}
-    return fields, packing
+    # Dynamo would compile again for each extent, but can leave a shape open.
+    shape = mask.shape if torch.compiler.is_compiling() else mask.extent
+    fields, fits = mask.fields, shape == (batch, 1, queries, keys) and mask.filled is None
+    if fits and queries == 1 and not bounded:
+        return fields, (None, None)
+    packing = _packing(mask, query, keys, kwargs)
+    if mask.chunked:
+        refuse_documents(packing, batch, _PACKED_CHUNKS)
+    if packing[0] is not None or packing[1] is not None:
+        fits = fits and queries == keys and "key_begins" not in fields and "key_ends" not in fields
+    elif not fields and mask.filled is None:
+        fits = True  # It hides nothing, whatever its shape.
+    return fields if fits else {"mask": mask.values()[..., :keys]}, packing
 
 
 def _packing(mask: LazyMask, query: Tensor, keys: int, kwargs: dict[str, Any]) -> Packing:
     """Reading boundaries waits for the device, so the layers that share a mask do it once."""
     documents = mask.documents if mask.filled is None else None  # Else its values have them.
     by_position = mask.may_be_packed and mask.documents is None
-    if torch.compiler.is_compiling() or query.shape[2] == 1:
+    if torch.compiler.is_compiling():
         return find_packing(query, keys, documents, by_position, kwargs)
     given = [documents, *map(kwargs.get, ARGUMENTS)]
     source = query.shape, keys, [id(x) for x in given]

@@ -33,8 +33,10 @@ class LazyMask(Tensor):
     """To a model, the additive mask of "eager". It is filled in if the model computes with it."""
 
     fields: Fields
+    extent: tuple[int, ...]  # Its shape, which takes microseconds to ask a subclass for.
     documents: Tensor | None  # [batch, tokens], each token's, if they are packed.
     may_be_packed: bool  # Causal, and made with no attention_mask and no earlier tokens.
+    chunked: bool  # Its chunks count from a row's first token, not from a document's.
     packing: Any  # What the first layer found out about documents, for the others.
     filled: Tensor | None  # Once there, it is the truth: the model may have written to it.
 
@@ -101,6 +103,14 @@ def make_mask(
         return _additive(fields, documents, shape, unfilled)
     mask = unfilled.expand(shape).as_subclass(LazyMask)
     mask.fields, mask.documents, mask.packing, mask.filled = fields, documents, None, None
+    mask.extent = shape
+    chunk = kwargs.get("local_size") if pattern is None else None
+    mask.chunked = (
+        chunk is not None
+        and chunk == getattr(config, "attention_chunk_size", None)
+        and kwargs.get("allow_is_causal_skip", True)  # transformers clears it when it packs.
+        and chunk < kv_length
+    )
     mask.may_be_packed = causal and kwargs.get("attention_mask") is None and q_length == kv_length
     return mask
 

@@ -43,6 +43,15 @@ def find_packing(
     return documents, (bounds, bounds)
 
 
+def refuse_documents(packing: Packing, batch: int, message: str) -> None:
+    """Raises if a row holds more than one."""
+    documents, bounds = packing
+    if documents is not None:
+        require((documents[:, 0] == documents[:, -1]).all(), message)
+    elif bounds is not None and len(bounds[0]) > batch + 1:
+        raise ValueError(message)
+
+
 def _from_bounds(query: Tensor, keys: int, query_bounds: Any, key_bounds: Any) -> Packing:
     batch, _, queries, _ = query.shape
     if query_bounds is None or key_bounds is None:
