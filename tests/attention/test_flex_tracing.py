@@ -82,6 +82,7 @@ def test_inductor_serves_every_length_with_gradients():
     assert counter.frame_count == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="Dynamo fails on a changing float in a mod")
 def test_a_captured_number_is_not_baked_into_a_graph():
     def capped(cap):
         return lambda s, b, h, q, kv: cap * torch.tanh(s / cap)

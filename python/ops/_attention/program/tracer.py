@@ -107,6 +107,10 @@ class Tracer(Values):
 
         tensors = [x.tensor for x in found(Known, args, kwargs)]
         tensors = [widen(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
+        is_quotient = name in ("div", "rdiv") and kwargs.get("rounding_mode") is None
+        if is_quotient and not any(t.is_floating_point() for t in tensors):
+            # torch 2.7's fake tensors take a quotient of integers for an integer.
+            tensors = [tensor.to(torch.get_default_dtype()) for tensor in tensors]
         if name in _LINEAR or (name == "mul" and sum(t.is_floating_point() for t in tensors) < 2):
             return mapped(*tensors)
         return hoisting.without_stray_nan(mapped, tensors, self.rank)
