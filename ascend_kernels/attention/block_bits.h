@@ -6,7 +6,7 @@
 namespace ascend_ops::attention {
 
 // Beside the TileScratch, whose work tile has `floats` and whose staging has as many bytes.
-__host__ __aicore__ inline uint32_t BlockBitsBytes(const Problem& p, uint32_t floats) {
+__host_aicore__ inline uint32_t BlockBitsBytes(const Problem& p, uint32_t floats) {
   return p.blocks.states.address ? kMaxTilePitch * sizeof(float) + 2 * BitsBytes(floats) : 0;
 }
 

@@ -11,7 +11,7 @@ namespace ascend_ops::attention {
 constexpr uint32_t kHashedRows = 64;
 constexpr uint32_t kHashes = kHashedRows + kMaxTilePitch;
 
-__host__ __aicore__ inline uint32_t DropoutBytes(const Problem& p, uint32_t tile_floats) {
+__host_aicore__ inline uint32_t DropoutBytes(const Problem& p, uint32_t tile_floats) {
   return p.dropout_seeds ? 4 * kHashes * sizeof(int32_t) + BitsBytes(tile_floats) : 0;
 }
 

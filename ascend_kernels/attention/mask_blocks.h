@@ -18,13 +18,13 @@ constexpr uint32_t kMaskBlockSide = 128;
 
 // A mask that repeats along an axis has one entry there.
 struct MaskBlockGrid {
-  __host__ __aicore__ inline explicit MaskBlockGrid(const Problem& p)
+  __host_aicore__ inline explicit MaskBlockGrid(const Problem& p)
       : batch(p.mask.batch_stride ? p.sequences : 1),
         heads(p.mask.head_stride ? p.heads : 1),
         rows(p.mask.token_stride ? DivideUp(p.query_tokens, kMaskBlockSide) : 1),
         cols(DivideUp(p.key_tokens, kMaskBlockSide)) {}
 
-  __host__ __aicore__ inline int64_t Blocks() const { return batch * heads * rows * cols; }
+  __host_aicore__ inline int64_t Blocks() const { return batch * heads * rows * cols; }
 
   int64_t batch, heads, rows, cols;
 };

@@ -42,7 +42,7 @@ __aicore__ inline GlobalTensor<T> RowOf(const Operand& operand, int64_t batch, i
 }
 
 // The bytes of an element of any AscendOpsDtype.
-__host__ __aicore__ inline constexpr uint32_t DtypeBytes(int64_t dtype) {
+__host_aicore__ inline constexpr uint32_t DtypeBytes(int64_t dtype) {
   return dtype == kBool ? 1 : dtype == kFloat16 || dtype == kBfloat16 ? 2 : 4;
 }
 

@@ -12,16 +12,18 @@ namespace ascend_ops::attention {
 // Scores takes tiles of up to rows * pitch = `tile_floats`. A program's registers may be smaller,
 // of `pass_floats`, and a tile then takes several passes of fewer rows. Both are multiples of 128,
 // at least any pitch, and at most kMaxTileFloats.
-__host__ __aicore__ inline ScratchSizes ScoresScratch(const Problem& p, uint32_t tile_floats,
-                                                      uint32_t pass_floats) {
+__host_aicore__ inline ScratchSizes ScoresScratch(const Problem& p, uint32_t tile_floats,
+                                                  uint32_t pass_floats) {
   const Program& program = p.program;
   const bool blocks = p.blocks.states.address != 0;
   ScratchSizes sizes{};
   if (blocks || program.work_tiles > 0 || HasSteps(program.mask)) sizes.work = pass_floats;
   sizes.second_work = sizes.work;
-  sizes.work += Greater(program.work_tiles > 1 ? pass_floats : 0, program.has_diagonal ? kDiagonalWorkFloats : 0);
+  sizes.work += Greater(program.work_tiles > 1 ? pass_floats : 0,
+                        program.has_diagonal ? kDiagonalWorkFloats : 0);
   if (p.mask_bytes == 1) sizes.work = Greater(sizes.work, tile_floats / 2);
-  if (p.mask_bytes == 2 || p.softcap > kLargestPlainCap) sizes.work = Greater(sizes.work, tile_floats);
+  if (p.mask_bytes == 2 || p.softcap > kLargestPlainCap)
+    sizes.work = Greater(sizes.work, tile_floats);
   if (blocks || program.has_distance) sizes.ramp = kMaxTilePitch;
   if (program.loads) sizes.staging_bytes = StagingBytes(program, pass_floats);
   if (blocks) sizes.staging_bytes = Greater(sizes.staging_bytes, pass_floats);
@@ -31,8 +33,8 @@ __host__ __aicore__ inline ScratchSizes ScoresScratch(const Problem& p, uint32_t
 }
 
 // The UB that Scores takes from the TPipe. It also uses Select's reserve.
-__host__ __aicore__ inline uint32_t ScoresBytes(const Problem& p, uint32_t tile_floats,
-                                                uint32_t pass_floats = kMaxTileFloats) {
+__host_aicore__ inline uint32_t ScoresBytes(const Problem& p, uint32_t tile_floats,
+                                            uint32_t pass_floats = kMaxTileFloats) {
   pass_floats = Lesser(pass_floats, tile_floats);
   return kBandBytes + ScoresScratch(p, tile_floats, pass_floats).Bytes() +
          InterpreterBytes(p.program, pass_floats) + BlockBitsBytes(p, pass_floats) + kBlockBytes +

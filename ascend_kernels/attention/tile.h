@@ -66,7 +66,7 @@ __aicore__ inline void Order() {
 // A truth value for each score, in the order of the tile's floats, as Select takes them.
 using Bits = LocalTensor<uint8_t>;
 
-__host__ __aicore__ inline constexpr uint32_t BitsBytes(uint32_t floats) {
+__host_aicore__ inline constexpr uint32_t BitsBytes(uint32_t floats) {
   return RoundUp(floats / 8, kBlockBytes);
 }
 
@@ -96,7 +96,7 @@ struct ScratchSizes {
   uint32_t second_work;  // Where that starts, within the work.
   uint32_t staging_slots, staging_bytes;
 
-  __host__ __aicore__ inline uint32_t Bytes() const {
+  __host_aicore__ inline uint32_t Bytes() const {
     return (work + ramp) * sizeof(float) + staging_slots * staging_bytes;
   }
 };
@@ -122,7 +122,7 @@ struct TileScratch {
 
   LocalTensor<float> work;
   LocalTensor<float> second_work;  // Past the part of the work that a pass uses.
-  LocalTensor<float> ramp;  // 0, 1, 2, ...
+  LocalTensor<float> ramp;         // 0, 1, 2, ...
   AscendC::TQue<TPosition::VECIN, 1> staging;
 };
 

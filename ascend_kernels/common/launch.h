@@ -12,7 +12,7 @@
 #ifndef ASCEND_OPS_LAUNCH
 // clang-format off
 #define ASCEND_OPS_LAUNCH(launch, kernel, ...) \
-  kernel<<<(launch).blocks, nullptr, (launch).stream>>>(__VA_ARGS__)
+  kernel<<<(launch).blocks, 0, (launch).stream>>>(__VA_ARGS__)
 // clang-format on
 #endif
 

@@ -10,7 +10,7 @@ constexpr int64_t kLineBytes = 512;  // Cores that touch the same line of global
 constexpr int64_t kTileBytes = 32768;  // Larger loads gain nothing, and delay the first result.
 constexpr int64_t kLeastTileElements = 1024;  // Less is not worth a core of its own.
 
-__host__ __aicore__ inline constexpr uint32_t ElementBytes(int64_t dtype) {
+__host_aicore__ inline constexpr uint32_t ElementBytes(int64_t dtype) {
   return dtype == kFloat16 || dtype == kBfloat16 ? 2 : 4;
 }
 

@@ -47,7 +47,7 @@ struct AxisOperation {
   bool widens = true;  // Whether it takes 16-bit data as float32.
 };
 
-__host__ __aicore__ inline int64_t AxisGroups(const AxisTiling& tiling) {
+__host_aicore__ inline int64_t AxisGroups(const AxisTiling& tiling) {
   return DivideUp(tiling.outer, tiling.tile_outer) * DivideUp(tiling.inner, tiling.tile_inner);
 }
 

@@ -6,7 +6,7 @@
 
 namespace ascend_ops::attention::backward {
 
-__host__ __aicore__ inline bool HasBlockMap(const Problem& p) {
+__host_aicore__ inline bool HasBlockMap(const Problem& p) {
   return p.blocks.states.address || p.mask_blocks.states.address;
 }
 

@@ -8,7 +8,7 @@ namespace ascend_ops::attention::backward {
 
 // Offsets in floats. Each square starts half a cycle of the bank groups after the one before it.
 struct StepLayout {
-  __host__ __aicore__ inline explicit StepLayout(const Tiling& t)
+  __host_aicore__ inline explicit StepLayout(const Tiling& t)
       : square(t.step_floats + kBankCycleFloats / 2),
         lse(2 * square),
         delta(lse + kCoreRows),
@@ -23,7 +23,7 @@ struct StepLayout {
   uint32_t lse_blocks, delta_blocks, counted;
 };
 
-__host__ __aicore__ inline BufferSizes StepBuffers(const Tiling& t) {
+__host_aicore__ inline BufferSizes StepBuffers(const Tiling& t) {
   const StepLayout layout(t);
   constexpr uint32_t kBytes = sizeof(float);
   return {(layout.delta + kCoreRows) * kBytes, t.step_floats * kBytes,

@@ -84,7 +84,7 @@ struct Slot {
   DeviceAddress scores, grad_weights, keys;
 };
 
-__host__ __aicore__ inline int64_t SlotFloats(const Tiling& t) {
+__host_aicore__ inline int64_t SlotFloats(const Tiling& t) {
   return 2 * int64_t{t.slot_square_floats} + t.slot_key_floats;
 }
 

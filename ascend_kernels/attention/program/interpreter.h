@@ -10,7 +10,7 @@ namespace ascend_ops::attention {
 constexpr uint32_t kRegisterGap = kBankCycleFloats / 2;
 
 // Beside the TileScratch, for registers of `floats`.
-__host__ __aicore__ inline uint32_t InterpreterBytes(const Program& program, uint32_t floats) {
+__host_aicore__ inline uint32_t InterpreterBytes(const Program& program, uint32_t floats) {
   if (program.gradient.end == 0) return 0;
   return (program.tiles * (floats + kRegisterGap) + kBlockFloats) * sizeof(float) +
          (program.bit_tiles + 1) * BitsBytes(floats);

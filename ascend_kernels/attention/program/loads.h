@@ -8,7 +8,7 @@ namespace ascend_ops::attention {
 
 // The most that one load stages, for tiles of up to `floats`. Of those that are not dense, a row
 // operand takes the most, since it also keeps a block for each row there.
-__host__ __aicore__ inline uint32_t StagingBytes(const Program& program, uint32_t floats) {
+__host_aicore__ inline uint32_t StagingBytes(const Program& program, uint32_t floats) {
   return Greater<uint32_t>(kMaxTileRows * (sizeof(float) + kBlockBytes),
                            floats * program.dense_bytes);
 }

@@ -22,7 +22,7 @@ struct StepList {
   uint32_t begin, end;
 };
 
-__host__ __aicore__ inline bool HasSteps(const StepList& list) { return list.begin < list.end; }
+__host_aicore__ inline bool HasSteps(const StepList& list) { return list.begin < list.end; }
 
 struct Program {
   StepList score, mask, gradient;
@@ -39,7 +39,7 @@ struct Program {
   Operand operands[kMaxProgramOperands];
 };
 
-__host__ __aicore__ inline float FloatFromBits(int32_t bits) {
+__host_aicore__ inline float FloatFromBits(int32_t bits) {
   union {
     int32_t bits;
     float value;

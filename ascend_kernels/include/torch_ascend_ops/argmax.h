@@ -14,7 +14,7 @@
 namespace ascend_ops {
 
 // The floats of scratch that suffice for any function below, with either element type.
-__host__ __aicore__ inline constexpr uint32_t ArgmaxScratchFloats(const TileShape& tile) {
+__host_aicore__ inline constexpr uint32_t ArgmaxScratchFloats(const TileShape& tile) {
   const detail::RowSearch floats = detail::PlanRowSearch(tile, false);
   const detail::RowSearch integers = detail::PlanRowSearch(tile, true);  // Covers columns too.
   return Greater(floats.label_floats + floats.scratch_floats,

@@ -43,22 +43,22 @@ constexpr float kInfinity = __builtin_inff();
 constexpr float kLowestFloat = -3.40282347e38f;
 
 template <typename T>
-__host__ __aicore__ inline constexpr T Lesser(T a, T b) {
+__host_aicore__ inline constexpr T Lesser(T a, T b) {
   return a < b ? a : b;
 }
 
 template <typename T>
-__host__ __aicore__ inline constexpr T Greater(T a, T b) {
+__host_aicore__ inline constexpr T Greater(T a, T b) {
   return a < b ? b : a;
 }
 
 template <typename T, typename U>
-__host__ __aicore__ inline constexpr T DivideUp(T value, U unit) {
+__host_aicore__ inline constexpr T DivideUp(T value, U unit) {
   return (value + static_cast<T>(unit) - 1) / static_cast<T>(unit);
 }
 
 template <typename T, typename U>
-__host__ __aicore__ inline constexpr T RoundUp(T value, U unit) {
+__host_aicore__ inline constexpr T RoundUp(T value, U unit) {
   return DivideUp(value, unit) * static_cast<T>(unit);
 }
 

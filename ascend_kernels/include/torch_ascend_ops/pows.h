@@ -9,7 +9,7 @@
 namespace ascend_ops {
 
 // A tile's worth, and a bit per element.
-__host__ __aicore__ inline constexpr uint32_t PowsScratchFloats(uint32_t count) {
+__host_aicore__ inline constexpr uint32_t PowsScratchFloats(uint32_t count) {
   return RoundUp(count, kRepeatFloats) + RoundUp(DivideUp(count, 32), kBlockFloats);
 }
 

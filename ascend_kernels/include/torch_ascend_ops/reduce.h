@@ -20,12 +20,12 @@ constexpr bool kIsInteger = static_cast<T>(1) / 2 == 0;
 namespace detail {
 
 // What is left of `width` columns when the later ones are folded onto the earlier.
-__host__ __aicore__ inline constexpr uint32_t FoldedWidth(uint32_t width) {
+__host_aicore__ inline constexpr uint32_t FoldedWidth(uint32_t width) {
   return RoundUp(DivideUp(width, 2), kBlockFloats);
 }
 
 // GatherMask reads whole repeats.
-__host__ __aicore__ inline constexpr uint32_t BlockPerRowElements(uint32_t rows) {
+__host_aicore__ inline constexpr uint32_t BlockPerRowElements(uint32_t rows) {
   return RoundUp(rows * kBlockFloats, kRepeatFloats);
 }
 
@@ -50,7 +50,7 @@ __aicore__ inline void ReduceEachBlock(const LocalTensor<int32_t>& dst,
 }  // namespace detail
 
 // The elements of scratch that ReduceRows needs for int32_t.
-__host__ __aicore__ inline constexpr uint32_t IntegerRowScratchElements(const TileShape& tile) {
+__host_aicore__ inline constexpr uint32_t IntegerRowScratchElements(const TileShape& tile) {
   const uint32_t blocks = detail::BlockPerRowElements(tile.rows);
   return blocks + Greater(tile.rows * detail::FoldedWidth(tile.cols), blocks);
 }

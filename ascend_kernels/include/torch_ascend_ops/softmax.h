@@ -20,15 +20,15 @@ struct SoftmaxTiling {
 };
 
 // The scratch of a tiling also holds any tiling with no more rows and columns.
-__host__ __aicore__ inline constexpr SoftmaxTiling MakeSoftmaxTiling(const TileShape& tile,
-                                                                     uint32_t element_bytes) {
+__host_aicore__ inline constexpr SoftmaxTiling MakeSoftmaxTiling(const TileShape& tile,
+                                                                 uint32_t element_bytes) {
   const uint32_t column = RoundUp(tile.rows, kBlockFloats);
   const uint32_t shift = RowScratchFloats(tile), wide = shift + 2 * column;
   return {tile, shift, shift + column, wide,
           wide + (element_bytes == 2 ? tile.rows * tile.cols : 0)};
 }
 
-__host__ __aicore__ inline constexpr uint32_t SoftmaxScratchBytes(const SoftmaxTiling& tiling) {
+__host_aicore__ inline constexpr uint32_t SoftmaxScratchBytes(const SoftmaxTiling& tiling) {
   return tiling.end * sizeof(float);
 }
 

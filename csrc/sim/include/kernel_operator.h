@@ -21,6 +21,7 @@
 
 #define __host__
 #define __aicore__
+#define __host_aicore__
 #define __gm__
 #define __ubuf__
 #define __cbuf__

@@ -19,15 +19,18 @@ extern "C" __attribute__((device)) void* memcpy(void*, const void*, __SIZE_TYPE_
 #undef ASCEND_OPS_LAUNCH
 #undef __host__
 #undef __aicore__
+#undef __host_aicore__
 #undef __global__
 #undef __cube__
 #undef __mix__
 #define __host__ __attribute__((host))
 #define __aicore__ __attribute__((device))
+#define __host_aicore__ __attribute__((host, device))
 #define __global__ __attribute__((global))
 #define __cube__
 #define __mix__(cubes, vectors)
 
 // What <<<>>> expands to, by clang's version.
-extern "C" int cudaConfigureCall(uint32_t blocks, void* reserved, void* stream);
-extern "C" int __cudaPushCallConfiguration(uint32_t blocks, void* reserved, void* stream);
+extern "C" int cudaConfigureCall(uint32_t blocks, uint32_t dynamic_ub_bytes, void* stream);
+extern "C" int __cudaPushCallConfiguration(uint32_t blocks, uint32_t dynamic_ub_bytes,
+                                           void* stream);

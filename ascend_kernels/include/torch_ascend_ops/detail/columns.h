@@ -13,7 +13,7 @@ __aicore__ inline void CopyElements(const LocalTensor<T>& dst, const LocalTensor
 }
 
 // The elements of scratch that ReduceColumns needs.
-__host__ __aicore__ inline constexpr uint32_t ColumnScratchElements(uint32_t rows, uint32_t cols) {
+__host_aicore__ inline constexpr uint32_t ColumnScratchElements(uint32_t rows, uint32_t cols) {
   return DivideUp(rows, 2) * cols;
 }
 

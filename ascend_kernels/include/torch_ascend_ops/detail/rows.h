@@ -20,7 +20,7 @@ struct TileShape {
 };
 
 // The floats of scratch that ReduceRows and ApplyToRows need.
-__host__ __aicore__ inline constexpr uint32_t RowScratchFloats(const TileShape& tile) {
+__host_aicore__ inline constexpr uint32_t RowScratchFloats(const TileShape& tile) {
   const uint32_t rows = RoundUp(tile.rows, kBlockFloats);
   if (tile.layout == TileLayout::kNz) {
     return Greater(tile.rows * DivideUp(tile.cols / kFractalCols, 2), rows) * kFractalCols;

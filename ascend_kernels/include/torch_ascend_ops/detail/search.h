@@ -12,17 +12,17 @@ namespace ascend_ops::detail {
 
 // Room for a tile that Compare reads in whole repeats. Twice that keeps neighbouring tiles in step
 // over the UB's banks.
-__host__ __aicore__ inline constexpr uint32_t TileFloats(const TileShape& tile) {
+__host_aicore__ inline constexpr uint32_t TileFloats(const TileShape& tile) {
   return RoundUp(tile.rows * tile.cols, kBankCycleFloats);
 }
 
 // Room for one bit per element.
-__host__ __aicore__ inline constexpr uint32_t MaskFloats(const TileShape& tile) {
+__host_aicore__ inline constexpr uint32_t MaskFloats(const TileShape& tile) {
   return RoundUp(TileFloats(tile) / 32, kBlockFloats);
 }
 
 // A search's scratch is a tile of work, and then two masks or the scratch of ReduceRows.
-__host__ __aicore__ inline constexpr uint32_t ColumnSearchFloats(const TileShape& tile) {
+__host_aicore__ inline constexpr uint32_t ColumnSearchFloats(const TileShape& tile) {
   return TileFloats(tile) + 2 * MaskFloats(tile);
 }
 
@@ -115,16 +115,16 @@ struct RowSearch {
   uint32_t scratch_floats;
 };
 
-__host__ __aicore__ inline constexpr TileShape BlocksOf(const TileShape& tile) {
+__host_aicore__ inline constexpr TileShape BlocksOf(const TileShape& tile) {
   return {tile.rows, DivideUp(tile.cols, kRepeatFloats) * kBlockFloats,
           DivideUp(tile.valid_cols, kBlockFloats), TileLayout::kNd};
 }
 
-__host__ __aicore__ inline constexpr TileShape BlockPerRow(const TileShape& tile) {
+__host_aicore__ inline constexpr TileShape BlockPerRow(const TileShape& tile) {
   return {tile.rows, kBlockFloats, kBlockFloats, TileLayout::kNd};
 }
 
-__host__ __aicore__ inline constexpr RowSearch PlanRowSearch(const TileShape& tile, bool integers) {
+__host_aicore__ inline constexpr RowSearch PlanRowSearch(const TileShape& tile, bool integers) {
   const bool by_blocks = !integers && tile.cols >= 4 * kRepeatFloats;
   const TileShape searched = by_blocks ? BlocksOf(tile) : tile;
   const uint32_t size = TileFloats(searched), table = by_blocks ? TileFloats(BlockPerRow(tile)) : 0;
