@@ -21,6 +21,7 @@ from . import interface
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
 KERNELS = ROOT / "ascend_kernels"
+GENERATED = ROOT / "build/generated"
 
 # Results are specified as separately rounded steps, so only explicit calls may fuse them.
 HOST_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall")
@@ -102,9 +103,9 @@ def sim_library(compiler: tuple[str, ...]) -> Library:
     return Library("sim", compiler, units, ("-Wl,-rpath,$ORIGIN",), (model_library(compiler),))
 
 
-def api_sources() -> list[Path]:
+def api_sources(generated: Path = GENERATED) -> list[Path]:
     """What every library holds: the error report, and the interface's description of itself."""
-    described, text = ROOT / "build/generated/interface.cpp", interface.source()
+    described, text = generated / "interface.cpp", interface.source()
     if not described.exists() or described.read_text() != text:
         described.parent.mkdir(parents=True, exist_ok=True)
         described.write_text(text)

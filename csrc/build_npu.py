@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import runpy
 from pathlib import Path
+from typing import Any
 
 from .build import (
     CSRC,
+    GENERATED,
     KERNEL_INCLUDES,
     ROOT,
     BuildError,
@@ -16,17 +18,29 @@ from .build import (
     kernel_sources,
 )
 
+# Our kernels state every barrier themselves, and the compiler's would double them. A kernel with
+# everything inlined can outgrow the 16 bits of a short jump.
+_KERNEL_FLAGS = ("--cce-auto-sync=off", "-mllvm", "-cce-aicore-jump-expand=true")
 
-def npu_library(cann: Path) -> Library:
-    """The kernels for the CANN toolkit installed at `cann`."""
-    find = runpy.run_path(str(ROOT / "python/ops/_runtime/toolkit.py"))["find"]
+
+def find_toolkit(cann: Path | None = None) -> Any:
+    """The package's own Toolkit, from its file alone: importing the package would need torch."""
     try:
-        toolkit = find(cann)
+        return runpy.run_path(str(ROOT / "python/ops/_runtime/toolkit.py"))["find"](cann)
     except RuntimeError as error:
         raise BuildError(str(error)) from None
-    host_sources = (*api_sources(), CSRC / "npu/task_queue.cpp")
+
+
+def npu_library(cann: Path | None = None, generated: Path = GENERATED) -> Library:
+    """The kernels for the CANN toolkit installed at `cann`, or else at ASCEND_HOME_PATH."""
+    toolkit = find_toolkit(cann)
+    host_flags = (*toolkit.host_flags, f"-I{CSRC}", *toolkit.user_flags)
+    kernel_flags = (*toolkit.kernel_flags, *_KERNEL_FLAGS, *KERNEL_INCLUDES, *toolkit.user_flags)
     units = (
-        *(Unit(path, (*toolkit.host_flags, f"-I{CSRC}")) for path in host_sources),
-        *(Unit(path, (*toolkit.kernel_flags, *KERNEL_INCLUDES)) for path in kernel_sources()),
+        *(
+            Unit(path, host_flags)
+            for path in (*api_sources(generated), CSRC / "npu/task_queue.cpp")
+        ),
+        *(Unit(path, kernel_flags) for path in kernel_sources()),
     )
-    return Library("npu", toolkit.compiler, units, toolkit.link_flags)
+    return Library("npu", toolkit.compiler, units, (*toolkit.link_flags, *toolkit.user_flags))

@@ -48,6 +48,15 @@ def test_launches_keep_their_place_among_torchs_ops(device):
         kernel.launch(1, x, npu.in_fractal_format(x), 1)
 
 
+def test_bisheng_flags_reach_the_cards_build(device, tmp_path, monkeypatch):
+    (tmp_path / "fill.asc").write_text("#ifndef N\n#define N 5\n#endif\n" + FILL.replace("5", "N"))
+    for value in (6, 7):
+        monkeypatch.setenv("BISHENG_FLAGS", f"'-DN=({value} + 0)'")
+        out = torch.zeros(1, device=device)
+        jit.load(tmp_path / "fill.asc", "Fill").launch(1, out)
+        assert out.item() == value
+
+
 def test_the_cards_build_follows_the_files(device, tmp_path, monkeypatch):
     cache, folder = tmp_path / "cache", tmp_path / 'a "b" c'
     monkeypatch.setenv("TORCH_ASCEND_OPS_CACHE", str(cache))

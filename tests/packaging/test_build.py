@@ -77,7 +77,8 @@ def checkout(tmp_path):
 
 
 def test_with_cann_every_kernel_goes_through_bisheng(checkout):
-    result = checkout.wheel(ASCEND_HOME_PATH=checkout.cann, CXXFLAGS="-march=native")
+    flags = {"CXXFLAGS": "-march=native", "BISHENG_FLAGS": "-O3 '-DPRICE=$(exit)'"}
+    result = checkout.wheel(ASCEND_HOME_PATH=checkout.cann, **flags)
     assert result.returncode == 0, result.stderr
     assert checkout.libraries() == ["cpu", "model", "npu", "sim"]
     headers = "include/torch_ascend_ops/softmax.h", "model/kernel_operator.h", "model/acl/acl.h"
@@ -90,9 +91,13 @@ def test_with_cann_every_kernel_goes_through_bisheng(checkout):
         assert "-fPIC" in command
         is_kernel = command[command.index("-c") + 1].endswith(".asc")
         assert ("--npu-arch=dav-2201" in command) == ("asc" in command) == is_kernel
+        assert ("--cce-auto-sync=off" in command) == is_kernel
+        assert command.index("-O2") < command.index("-O3")
         assert "-march=native" not in command
         assert not any("csrc/sim" in word for word in command)
     assert {"-shared", "--npu-arch=dav-2201"} <= set(link)
+    assert all("-DPRICE=$(exit)" in command for command in (*compiles, link))
+    assert not any("-DPRICE=$(exit)" in command for command in checkout.commands("c++"))
     assert sum(word.endswith(".o") for word in link) == len(compiles)
 
 
@@ -146,3 +151,9 @@ def test_cann_without_bisheng_fails_the_install(checkout, tmp_path):
     result = checkout.wheel(ASCEND_HOME_PATH=tmp_path)
     assert result.returncode != 0
     assert "holds no bisheng compiler" in result.stderr
+
+
+def test_bisheng_flags_with_an_open_quote_fail_the_install(checkout):
+    result = checkout.wheel(ASCEND_HOME_PATH=checkout.cann, BISHENG_FLAGS="'-O3")
+    assert result.returncode != 0
+    assert "BISHENG_FLAGS cannot be split" in result.stderr

@@ -1,7 +1,7 @@
 """Takes bisheng's arguments, and compiles for the host model with the host's compiler.
 
-The files are the ones that a card would get, <<<>>> included. The package's own, which alone
-are compiled with -c, come under the model's strict rules.
+The files are the ones that a card would get, <<<>>> included. With automatic synchronisation
+switched off, they come under the model's strict rules.
 """
 
 import os
@@ -33,6 +33,8 @@ def main(arguments, scratch):
             language = next(arguments)
         elif word == "-o":
             output = next(arguments)
+        elif word == "-mllvm":
+            next(arguments)
         elif word in ("-I", "-D", "-include", "-Xlinker"):
             flags += [word, next(arguments)]
         elif word.startswith("-"):
@@ -41,12 +43,13 @@ def main(arguments, scratch):
             sources.append((word, language == "asc" or word.endswith(".asc")))
     if any(is_kernel for _, is_kernel in sources) and ARCH not in flags:
         sys.exit(f"bisheng: Ascend C needs {ARCH}")
+    strict = ["-DASCEND_OPS_STRICT=1"] * ("--cce-auto-sync=off" in flags)
     # The time goes into the model's library, so optimising the kernels would only slow the build.
-    flags = [flag for flag in flags if flag not in (ARCH, "-O2")]
+    flags = [flag for flag in flags if flag not in (ARCH, "-O2") and not flag.startswith("--cce-")]
     inputs, links = [], "-c" not in flags
     for number, (source, is_kernel) in enumerate(sources):
         if is_kernel:
-            text, strict = Path(scratch, f"{number}.ii"), [] if links else ["-DASCEND_OPS_STRICT=1"]
+            text = Path(scratch, f"{number}.ii")
             run("-E", *flags, *MODEL, *strict, "-x", "c++", source, "-o", text)
             text.write_text(translate(text.read_text("latin-1")), "latin-1")  # Any bytes survive.
         inputs.append(text if is_kernel else source)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import platform
 import re
+import shlex
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +19,15 @@ _HOST_FLAGS = ("-std=c++17", "-O2", "-fPIC")
 class Toolkit(NamedTuple):
     compiler: tuple[str, ...]
     version: str | None
+    user_flags: tuple[str, ...]  # BISHENG_FLAGS. They come last, so that they override ours.
     kernel_flags: tuple[str, ...] = ("-x", "asc", _ARCH, *_HOST_FLAGS)
     host_flags: tuple[str, ...] = _HOST_FLAGS  # For a .cpp file without kernels.
     link_flags: tuple[str, ...] = (_ARCH, "-lstdc++")
+
+    def shared_command(self, file: Path, flags: Sequence[str], result: Path) -> list[str]:
+        """The command that turns one Ascend C file into a shared library."""
+        own = (*self.kernel_flags, "-shared", *flags, str(file), *self.link_flags)
+        return [*self.compiler, *own, *self.user_flags, "-o", str(result)]
 
 
 def home() -> Path | None:
@@ -44,7 +52,11 @@ def find(cann: Path | None = None) -> Toolkit:
             f"ASCEND_HOME_PATH is {cann}, which holds no bisheng compiler. Install the CANN "
             "toolkit (8.5 or newer), or unset ASCEND_HOME_PATH to build without the npu backend."
         )
-    return Toolkit((bisheng,), version)
+    try:
+        user_flags = shlex.split(os.environ.get("BISHENG_FLAGS", ""))
+    except ValueError as error:
+        raise RuntimeError(f"BISHENG_FLAGS cannot be split into arguments: {error}") from None
+    return Toolkit((bisheng,), version, tuple(user_flags))
 
 
 def version_of(cann: Path) -> str | None:
