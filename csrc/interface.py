@@ -49,7 +49,7 @@ def source() -> str:
 
 def _members(body: str, constants: dict[str, int]) -> Members:
     found = re.findall(r"\s*([^;]+?) (\w+)(?:\[(\w+)\])?;", body)
-    return [(kind, name, constants[length] if length else 0) for kind, name, length in found]
+    return [(kind, name, constants.get(length, 0)) for kind, name, length in found]
 
 
 def _fields(structs: dict[str, Members], struct: str) -> Iterator[tuple[str, str, int]]:

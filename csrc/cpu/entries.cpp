@@ -5,6 +5,7 @@
 
 #include <new>
 
+#include "api/append.h"
 #include "api/argmax.h"
 #include "api/attention.h"
 #include "api/error.h"
@@ -49,6 +50,7 @@
     }                                                                      \
   }
 
+ENTRY(append, Append, AppendArgs, FLOAT_BUILDS)
 ENTRY(argmax, Argmax, ArgmaxArgs, FLOAT_BUILDS)
 ENTRY(attention, Attention, AttentionArgs, FLOAT_BUILDS)
 ENTRY(attention_backward, AttentionBackward, AttentionBackwardArgs, FLOAT_BUILDS)

@@ -242,7 +242,7 @@ def test_the_most_that_ub_must_hold(backend, device, width):
     check(backend, device, problem | {"gradient_steps": gradient, "summed": range(8)})
 
 
-@on_ascend
+@on_the_model  # On a card, a refused launch ends the task queue.
 def test_sums_that_it_cannot_make_are_refused(backend, device):
     problem = with_sum(make([3], [5]), "key")
     with pytest.raises(RuntimeError, match="no deterministic sums"):

@@ -3,13 +3,11 @@
 import functools
 import math
 import random
-from collections import namedtuple
 
 import pytest
 import torch
 
 from torch_ascend_ops import flash_attn as fa
-from torch_ascend_ops._attention.cache import append
 
 from . import oracle as definition
 from .oracle import assert_agrees, assert_matches, oracle
@@ -231,19 +229,6 @@ def test_dropout_in_packed_sequences(device, dtype):
         return with_gradients([torch.cat(outs) * kept * 2], [q, k])
 
     assert_agrees(with_gradients([weights], [q, k]), dtype, expected)
-
-
-@pytest.mark.parametrize("lengths", [[1, -1, 3, 2, 0, 1], [9] * 6])
-def test_an_unchecked_append_writes_only_the_good_sequences(lengths):
-    """As on a card. After the first: a negative length, no room, before its padding, wild pages."""
-    Call = namedtuple("Call", "k_cache v_cache k v lengths begins table limit")
-    caches, new = torch.zeros(2, 3, 2, 1, 1), torch.arange(1.0, 25).view(2, 6, 2, 1, 1)
-    table = ints([[2, 0]] * 4 + [[3, 1], [1, -1]])
-    ends = append(Call(*caches, *new, ints(lengths), ints([0, 0, 0, 3, 0, 0]), table, 4), False)
-    good = lengths[0] == 1
-    assert ends.tolist() == [3 if good else -1] + [-1] * 5
-    expected = [[2, 0, 0, 0, 0, 1], [14, 0, 0, 0, 0, 13]] if good else [[0] * 6] * 2
-    assert caches.flatten(1).tolist() == expected
 
 
 def test_an_inference_cache_is_not_written_outside_that_mode():

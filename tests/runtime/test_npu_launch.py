@@ -12,6 +12,7 @@ from tests.attention.variants import dense_variant
 from tests.softmax.oracle import assert_step, make_state
 from torch_ascend_ops import flex_attention, sparse4to2_pack, sparse4to2_prune
 from torch_ascend_ops._runtime import libraries, npu
+from torch_ascend_ops.flash_attn import flash_attn_with_kvcache
 
 ascend = torch.ops.ascend
 on_npu = pytest.mark.backends("npu")
@@ -142,6 +143,30 @@ def test_captured_decoding_replays_with_new_lengths_and_pages(device, page):
                 cache[used].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (keys, values)
             )
             torch.testing.assert_close(actual, attention_of(query[n], *rows), atol=2e-3, rtol=2e-3)
+
+
+@on_npu
+def test_a_captured_step_appends_at_each_replay(device):
+    """The second sequence runs out of room at the last step."""
+    q, k, v = steps = torch.randn(3, 2, 4, 2, 32).half()
+    new, lengths = steps[:, :, :1].to(device), torch.zeros(2, dtype=torch.int32, device=device)
+    caches = torch.zeros(2, 2, 2, 4, 32).half().to(device).transpose(2, 3)
+    lengths[1] = 1
+    options = {"cache_seqlens": lengths, "cache_leftpad": lengths.clone()}
+    flash_attn_with_kvcache(new[0], *caches, *new[1:], **options)
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        out = flash_attn_with_kvcache(new[0], *caches, *new[1:], **options)
+        lengths += 1
+    for i in range(4):
+        new.copy_(steps[:, :, i : i + 1])
+        graph.replay()
+        seen = q[:, i : i + 1], k[:, : i + 1], v[:, : i + 1]
+        expected = attention_of(*(t.transpose(1, 2) for t in seen)).transpose(1, 2)
+        expected[1] += math.nan if i == 3 else 0
+        actual = out.cpu().double()
+        torch.testing.assert_close(actual, expected, atol=2e-3, rtol=2e-3, equal_nan=True)
+    assert torch.equal(caches[:, 0].cpu(), steps[1:, 0])
+    assert torch.equal(caches[:, 1, 1:].cpu(), steps[1:, 1, :3])
 
 
 @on_npu

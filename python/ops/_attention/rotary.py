@@ -1,4 +1,4 @@
-"""Rotary position embedding, as flash_attn_with_kvcache applies it."""
+"""Rotary position embedding in pure torch, as the kernels of csrc/api/append.h apply it."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from .._runtime.checks import widen
 
 
 def rotate(
-    x: Tensor, cos: Tensor, sin: Tensor, first: Tensor, count: int, interleaved: bool
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, first: Tensor, step: int
 ) -> Tensor:
-    """x is [batch, tokens, heads, width]. Each entry uses `count` rows of the tables from `first`.
+    """x is [batch, tokens, heads, width]. Token t uses the tables' row first + t * step.
 
     Each column of the tables turns one pair of x's leading columns: two neighbours if
     `interleaved`, and else one from each half.
     """
-    places = first[:, None] + torch.arange(count, device=x.device)
+    places = first[:, None] + torch.arange(x.shape[1], device=x.device) * step
     places = places.clamp(0, cos.shape[0] - 1)  # A place past the end is refused by the append.
     cos, sin = widen(cos[places][:, :, None]), widen(sin[places][:, :, None])
     pairs, axis = cos.shape[3], -1 if interleaved else -2

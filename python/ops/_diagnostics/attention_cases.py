@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention.frontends.sdpa import flash_attention
+from .._attention.rotary import rotate
 from .._attention.slow_path import SlowPathWarning
 from ..flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from .case import Case, gradients, make_case
@@ -61,6 +62,13 @@ def _ragged_cases(dtype: torch.dtype, tolerance: float) -> Iterator[Case]:
     long = [randn(2, 1, 4, 32), *randn(2, 2, 1300, 1, 32), ints(1290, 77)]
     for inputs, note in ((paged, "paged"), (long, "decoding")):
         yield make_case("flash_attn_with_kvcache", _cached, _exact_cached, inputs, tolerance, note)
+    angles = 6 * torch.rand(20, 12)
+    new = [*randn(3, 2, 2, 2, 32), angles.cos(), angles.sin(), ints(17, 4)]
+    # Between them, the two cases take both ways of pairing columns and of storing them.
+    for interleaved, caches in ((True, randn(2, 2, 20, 2, 32)), (False, randn(2, 2, 32, 2, 20))):
+        inputs = [*(caches if interleaved else caches.transpose(2, 4)), *new]
+        functions = partial(_appended, interleaved), partial(_exact_appended, interleaved)
+        yield make_case("flash_attn_with_kvcache", *functions, inputs, 2 * tolerance, "appending")
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
@@ -85,6 +93,23 @@ def _exact_cached(
         k, v = (pages[table.long()].flatten(1, 2) for pages in (k, v))
     ends = enumerate(lengths.int().tolist())
     return torch.stack([_exact_sequence(q[n], k[n, :end], v[n, :end]) for n, end in ends])
+
+
+def _appended(interleaved: bool, *inputs: Tensor) -> Any:
+    k_cache, v_cache, q, k, v, cos, sin, lengths = inputs
+    out = flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, v, cos, sin, lengths, rotary_interleaved=interleaved
+    )
+    return out, k_cache, v_cache
+
+
+def _exact_appended(interleaved: bool, *inputs: Tensor) -> Any:
+    k_cache, v_cache, q, k, v, cos, sin, lengths = inputs
+    rotary = cos, sin, interleaved, lengths.long()
+    places = torch.arange(len(k))[:, None], lengths.long()[:, None] + torch.arange(k.shape[1])
+    k_cache[places], v_cache[places] = rotate(k, *rotary, step=1), v
+    out = _exact_cached(rotate(q, *rotary, step=0), k_cache, v_cache, lengths + k.shape[1])
+    return out, k_cache, v_cache
 
 
 def _exact_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

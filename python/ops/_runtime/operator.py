@@ -139,7 +139,7 @@ class ReportsBackend(Operator):
         return *super().compute(backend, call), backend_report(backend, call[0])
 
     def fake(self, call: Call) -> Any:
-        return *super().fake(call), call[0].new_empty((), dtype=torch.int32)
+        return *super().fake(call), backend_report("reference", call[0])
 
 
 class FollowsBackend(Operator):
@@ -157,8 +157,9 @@ class FollowsBackend(Operator):
 
 
 def backend_report(backend: str, like: Tensor) -> Tensor:
-    code = CPU_BACKENDS.index(backend) if backend in CPU_BACKENDS else -1
-    return like.new_full((), code, dtype=torch.int32)
+    if like.is_cpu:
+        return like.new_full((), CPU_BACKENDS.index(backend), dtype=torch.int32)
+    return like.new_empty(0, dtype=torch.int32)  # A card has no choice, and a fill is a launch.
 
 
 def reported_backend(call: Call) -> str:

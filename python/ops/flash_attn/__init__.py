@@ -221,7 +221,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """`flash_attn_func` against a cache, to which it first appends k and v, in place.
 
-    A call that appends has no gradients, as in flash-attn.
+    A call that appends has no gradients, as in flash-attn. `v_cache` may be a view of `k_cache`'s
+    first columns, as in MLA. The new keys then hold the new values, and `v` is not read.
 
     Args:
         cache_seqlens: an int or int32 `[batch]`, the slot at which each sequence ends, and k and v
@@ -239,12 +240,15 @@ def flash_attn_with_kvcache(
     """
     op = "flash_attn_with_kvcache"
     shared = 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False
-    ranges = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    appends = not (k is None and v is None and rotary_cos is None and rotary_sin is None)
+    # The kernel that appends takes an int as it is, which saves filling a tensor with it.
+    lengths = None if appends and not isinstance(cache_seqlens, Tensor) else cache_seqlens
+    ranges = lengths, cache_batch_idx, cache_leftpad, block_table
     p = _calls.cached(_calls.Options(op, *shared, sinks), q, k_cache, v_cache, *ranges)
-    if k is None and v is None and rotary_cos is None and rotary_sin is None:
-        out, lse = _fused_attention(p)
-    else:
-        rotary = rotary_cos, rotary_sin, rotary_interleaved
+    if appends:
+        new = k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved
         with torch.no_grad():
-            out, lse = _fused_attention(_calls.appended(op, p, k_cache, v_cache, k, v, *rotary))
+            out, lse = _fused_attention(_calls.appended(op, p, k_cache, v_cache, *new))
+    else:
+        out, lse = _fused_attention(p)
     return (out.transpose(1, 2), lse) if return_softmax_lse else out.transpose(1, 2)

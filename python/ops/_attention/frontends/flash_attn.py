@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._runtime.checks import FLOATS
-from .. import cache  # noqa: F401  It registers the op that appends.
+from ..cache import Append, append
 from ..checks import check_beside, check_shape, check_tensor, dtype_error, shape_error
 from ..ops import fused_attention
 from ..problem import Problem
-from ..rotary import rotate
 from .inputs import check_integer, check_number, check_sinks, dropout_options, is_zero
 
 INDEX = (torch.int32,)
@@ -186,12 +185,13 @@ def appended(
     v_cache: Tensor,
     k: Any,
     v: Any,
+    lengths: int | Tensor | None,
     cos: Any,
     sin: Any,
     interleaved: bool,
 ) -> Problem:
     """Writes k and v to the cache, and gives the problem that sees them."""
-    q, lengths, limit = p.query, p.key_ends, p.slots()
+    q, limit = p.query, p.slots()
     if k is None or v is None or lengths is None:
         raise ValueError(
             f"{op}: k, v and cache_seqlens must be given together, and rotary_cos and rotary_sin "
@@ -201,18 +201,18 @@ def appended(
     tokens = k.shape[1] if k.dim() > 1 else 1
     for name, new, old in (("k", k, k_cache), ("v", v, v_cache)):
         check_shape(op, name, new, q, (q.shape[0], tokens, *old.shape[2:]), (q.dtype,))
+    rotary: tuple[Any, ...] = ()
     if cos is not None or sin is not None:
         _check_rotary(op, cos, sin, q)
         banded = p.min_diagonal is not None or p.max_diagonal is not None
         q_places = q.shape[2] if banded else 1
         limit = torch.sym_min(limit, cos.shape[0] - torch.sym_max(q_places - tokens, 0))
-        k = rotate(k, cos, sin, lengths, tokens, interleaved)
-        q = rotate(q.transpose(1, 2), cos, sin, lengths, q_places, interleaved).transpose(1, 2)
+        rotary = q.transpose(1, 2), cos, sin, bool(interleaved), int(banded)
+    length = 0 if isinstance(lengths, Tensor) else check_integer(op, "cache_seqlens", lengths)
     reach = None if p.min_diagonal is None else q.shape[2] - tokens - p.min_diagonal
-    ends = torch.ops.ascend._append_to_cache_.default(
-        k_cache, v_cache, k, v, lengths, p.key_begins, p.block_table, limit, reach
-    )
-    return p.replace(query=q, key_ends=ends)
+    ranges = p.key_ends, p.key_begins, p.block_table, limit, length, reach
+    ends, turned = append(Append(k_cache, v_cache, k, v, *ranges, *rotary))
+    return p.replace(query=turned.transpose(1, 2) if rotary else q, key_ends=ends)
 
 
 def _check_table(op: str, table: Tensor, q: Tensor, sequences: int) -> None:
