@@ -45,7 +45,7 @@ def device_code_bytes(file: Path) -> dict[str, int]:
 
     The section that holds them differs between releases of CANN, so this goes by their first bytes.
     """
-    data, sizes = file.read_bytes(), {}
+    data, sizes = file.read_bytes(), dict[str, int]()
     for image in re.finditer(_ELF_MAGIC, data):
         if image.start() > 0:
             file.with_suffix(".device").write_bytes(data[image.start() :])
