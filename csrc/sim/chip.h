@@ -22,6 +22,7 @@ constexpr int kEventIds = 8;
 constexpr int kCrossCoreIds = 16;
 constexpr int kMaxPendingCrossCoreFlags = 15;
 constexpr int kMaxBuffers = 64;
+constexpr int kQueueEntries = 32;  // Documented for MTE1 and M, and assumed for the other pipes.
 
 constexpr double Megahertz(int64_t cube_cores) { return cube_cores > 20 ? 1850 : 1800; }
 
@@ -41,7 +42,15 @@ constexpr double kGlobalLatencyCycles = 190;
 constexpr double kHbmLatencyCycles = 330;
 constexpr double kScalarAccessCycles = 11;
 constexpr double kMmadCycles = 14;  // Its start-up.
-constexpr double kIssueCycles = 6;  // Scalar work behind each instruction of another pipe.
+constexpr double kL0LatencyCycles = 47;
+constexpr double kLaunchMicroseconds = 0.9;     // Until the first core starts.
+constexpr double kNextCoreMicroseconds = 0.11;  // Until the next of its kind does.
+
+// The scalar unit's work for a call, fitted too. The kernel's own arithmetic is part of it.
+constexpr double kIssueCycles = 20;      // An instruction of another pipe, with run-time operands.
+constexpr double kReissueCycles = 7;     // The same in a loop that makes no other call.
+constexpr double kControlCycles = 2;     // A flag, a barrier or a write of the mask.
+constexpr double kQueueCallCycles = 32;  // AllocTensor, EnQue, DeQue or FreeTensor, less its flag.
 
 constexpr int64_t CeilDiv(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 constexpr int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }

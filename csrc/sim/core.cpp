@@ -1,6 +1,7 @@
 #include "sim/core.h"
 
 #include <atomic>
+#include <utility>
 
 #include "sim/global_memory.h"
 
@@ -23,6 +24,10 @@ void Keep(int memory, LocalMemory* spare) {
 
 pipe_t SourceOf(AscendC::HardEvent event) { return pipe_t(static_cast<int>(event) / 8); }
 pipe_t DestinationOf(AscendC::HardEvent event) { return pipe_t(static_cast<int>(event) % 8); }
+
+bool SameLine(const Call& a, const Call& b) {
+  return a.name == b.name && a.site.line == b.site.line && a.site.file == b.site.file;
+}
 
 std::string NameOfFlag(AscendC::HardEvent event, int id) {
   return Join({"flag ", NameOf(SourceOf(event)), "_", NameOf(DestinationOf(event)), " ", id});
@@ -65,9 +70,25 @@ Clock Core::After(pipe_t pipe) const {
   return clock;
 }
 
+// In a tight loop, the compiler works out all but the addresses beforehand.
+double Core::IssueCycles() const {
+  const bool loops =
+      !log.empty() && calls - last_issuing_call_ <= 1 && SameLine(log.back().call, call);
+  return loops ? kReissueCycles : kIssueCycles;
+}
+
+void Core::IssueControl(pipe_t pipe) {
+  scalar_cycles += kControlCycles;
+  if (pipe != PIPE_ALL) ++controls_[pipe];
+}
+
 Instruction& Core::Issue(pipe_t pipe, double cycles) {
   CheckPipe(pipe);
-  log.push_back({call, pipe, Before(pipe), {}, cycles, {}});
+  if (pipe != PIPE_S) scalar_cycles += IssueCycles();
+  last_issuing_call_ = calls;
+  const Preparation preparation{awaited_[PIPE_S], float(std::exchange(scalar_cycles, 0)),
+                                std::exchange(controls_[pipe], 0) + 1};
+  log.push_back({call, pipe, Before(pipe), {}, cycles, {}, preparation});
   latest_ = issued_[pipe] = log.size();
   return log.back();
 }
@@ -77,10 +98,8 @@ void Core::IssueLocalAccess() {
   if (calls != run_.next_call || run_.accesses == kLongestRun) run_ = {calls, log.size()};
   ++run_.next_call;
   ++run_.accesses;
-  const auto same = std::find_if(log.begin() + run_.first_entry, log.end(), [&](const auto& entry) {
-    return entry.call.name == call.name && entry.call.site.line == call.site.line &&
-           entry.call.site.file == call.site.file;
-  });
+  const auto same = std::find_if(log.begin() + run_.first_entry, log.end(),
+                                 [&](const auto& entry) { return SameLine(entry.call, call); });
   if (same == log.end()) return void(Issue(PIPE_S, kScalarAccessCycles));
   same->cycles += kScalarAccessCycles;
   latest_ = same - log.begin() + 1;
@@ -108,6 +127,7 @@ void Core::RaiseFlag(AscendC::HardEvent event, int id) {
       Fail(Rule::kFlag, {NameOfFlag(event, id), " is still set, by ", Describe(flag.set_by)});
     }
   }
+  IssueControl(SourceOf(event));
   raised_.push_back({key, call, After(SourceOf(event))});
 }
 
@@ -118,12 +138,14 @@ void Core::AwaitFlag(AscendC::HardEvent event, int id) {
   if (flag == raised_.end()) {
     Fail(Rule::kDeadlock, {"waits for ", NameOfFlag(event, id), ", which has not been set"});
   }
+  IssueControl(DestinationOf(event));
   Await(DestinationOf(event), flag->clock);
   raised_.erase(flag);
 }
 
 void Core::Barrier(pipe_t pipe) {
   if (pipe == PIPE_S) Fail(Rule::kField, {"there is no barrier for PIPE_S"});
+  IssueControl(pipe);
   if (pipe == PIPE_ALL) {
     awaited_.fill(issued_);
     unfenced_store = 0;

@@ -100,6 +100,7 @@ class Core {
   int pad_value_bytes = 0;  // 0 unless it is from SetPadValue.
   // The first store past the data cache that no barrier has followed, or 0.
   Sequence unfenced_store = 0;
+  double scalar_cycles = 0;  // Of work since the last instruction.
   // For GetSystemCycle: each pipe's cycles in the first `counted` entries of the log.
   std::array<double, kPipes> busy{};
   size_t counted = 0;
@@ -117,12 +118,17 @@ class Core {
     int accesses = 0;
   };
 
+  double IssueCycles() const;
+  // Counts a flag or a barrier, which takes a place in the pipe's queue.
+  void IssueControl(pipe_t pipe);
   int FlagKey(AscendC::HardEvent event, int id) const;
   LocalMemory& Borrow(Memory memory);
   Bytes Touch(const Local& tensor, int64_t offset, int64_t bytes, bool write);
 
   Sequence latest_ = 0;  // The last in the log, unless it is an access that shares an entry.
   AccessRun run_;
+  int64_t last_issuing_call_ = 0;
+  std::array<int, kPipes> controls_{};  // Since each pipe's last instruction.
   Clock issued_{};
   std::array<Clock, kPipes> awaited_{};
   std::vector<Flag> raised_;

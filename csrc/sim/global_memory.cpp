@@ -18,6 +18,16 @@ uintptr_t CacheLineOf(const Region& region, uintptr_t address) {
   return address - (address - region.allocation) % kDataCacheLineBytes;
 }
 
+// Rounding the allocation's address down aligns it; doubling it keeps allocations apart.
+uint64_t DeviceAddress(const Region& region, uintptr_t address) {
+  return region.allocation / kL2LineBytes * kL2LineBytes * 2 + (address - region.allocation);
+}
+
+// The latest instruction, a scalar one, has to fetch its line into the data cache.
+void ChargeCacheMiss(Core& core, const Region& region, uintptr_t line) {
+  core.log.back().transfer = {DeviceAddress(region, line), {1, kDataCacheLineBytes, 0}};
+}
+
 // bisheng follows what a kernel does through a tensor's methods, but not through pointers.
 bool UsesTensor(const Call& call) {
   const std::string_view name = call.name;
@@ -200,10 +210,8 @@ Bytes GlobalMemory::Copy(Core& core, const Global& tensor, const Bursts& given, 
   }
   region.written |= kind != Kind::kRead;
   (kind == Kind::kRead ? read_bytes : written_bytes) += bursts.count * bursts.bytes;
-  // Rounding the allocation's address down aligns it; doubling it keeps allocations apart.
-  const uint64_t aligned = region.allocation / kL2LineBytes * kL2LineBytes * 2;
-  core.log.back().transfer = {aligned + (tensor.address - region.allocation), bursts,
-                              kind != Kind::kRead, tensor.bypass_l2};
+  core.log.back().transfer = {DeviceAddress(region, tensor.address), bursts, kind != Kind::kRead,
+                              tensor.bypass_l2};
   return BytesAt(region, tensor.address);
 }
 
@@ -218,6 +226,7 @@ uint64_t GlobalMemory::Load(Core& core, const Global& element, bool cached) {
   const CoreAndAddress reader{core.number, element.address};
   const Access access = NewAccess(core, Kind::kRead, element.address);
   const CoreAndAddress line{core.number, CacheLineOf(region, element.address)};
+  if (cached && !data_caches_.count(line)) ChargeCacheMiss(core, region, line.second);
   const int64_t loaded =
       cached ? data_caches_.emplace(line, CachedLine{access.order, false}).first->second.loaded
              : INT64_MAX;
@@ -247,6 +256,7 @@ void GlobalMemory::Store(Core& core, const Global& element, uint64_t bits, bool 
   const uintptr_t start = CacheLineOf(region, element.address);
   const auto line = data_caches_.find({core.number, start});
   if (cached) {
+    if (line == data_caches_.end()) ChargeCacheMiss(core, region, start);
     // The whole line goes back to memory, at some later time.
     access.sequence = kUnflushed;
     const int64_t loaded = line == data_caches_.end() ? access.order : line->second.loaded;

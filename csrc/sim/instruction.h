@@ -43,6 +43,13 @@ struct InstructionId {
   Sequence sequence;
 };
 
+// What the scalar unit does between the instruction before and this one.
+struct Preparation {
+  Clock after{};          // What it waits for.
+  float cycles = 0;       // How long it works.
+  int queue_entries = 0;  // What it adds to the pipe's queue: flags, barriers and the instruction.
+};
+
 struct Instruction {
   Call call;
   pipe_t pipe;
@@ -50,6 +57,7 @@ struct Instruction {
   std::vector<InstructionId> after_other_cores;
   double cycles = 0;  // For a transfer, the least that it takes.
   Transfer transfer;
+  Preparation preparation;
 };
 
 struct Program {

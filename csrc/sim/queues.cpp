@@ -57,6 +57,12 @@ Allocator::Buffer& TakenBuffer(Allocator& allocator, int queue, const Local& ten
   return buffer;
 }
 
+Allocator& EnterQueueCall(const Call& call) {
+  Allocator& allocator = OpenAllocator(call);
+  RunningCore().scalar_cycles += kQueueCallCycles;
+  return allocator;
+}
+
 void SetEvent(const Call& call, Allocator::Buffer& buffer, HardEvent event) {
   if (event == kNoEvent) return;
   buffer.event_id = FreeEventId(call, event, true);
@@ -163,7 +169,7 @@ void DrainQueue(const Call& call, int number) {
 }
 
 Local TakeBuffer(const Call& call, int number) {
-  Allocator& allocator = OpenAllocator(call);
+  Allocator& allocator = EnterQueueCall(call);
   Allocator::Queue& queue = QueueOf(allocator, number);
   for (int tried = 0; tried < queue.buffers; ++tried) {
     Allocator::Buffer& buffer = allocator.buffers[queue.first_buffer + queue.cursor];
@@ -178,7 +184,7 @@ Local TakeBuffer(const Call& call, int number) {
 }
 
 void Enqueue(const Call& call, int number, const Local& tensor, const Path* path) {
-  Allocator& allocator = OpenAllocator(call);
+  Allocator& allocator = EnterQueueCall(call);
   Allocator::Queue& queue = QueueOf(allocator, number);
   Allocator::Buffer& buffer = TakenBuffer(allocator, number, tensor);
   if (static_cast<int>(queue.waiting.size()) == queue.depth) {
@@ -190,7 +196,7 @@ void Enqueue(const Call& call, int number, const Local& tensor, const Path* path
 }
 
 Local Dequeue(const Call& call, int number, const Local* wanted, const Path* path) {
-  Allocator& allocator = OpenAllocator(call);
+  Allocator& allocator = EnterQueueCall(call);
   Allocator::Queue& queue = QueueOf(allocator, number);
   if (queue.waiting.empty()) Fail(Rule::kQueue, {"the queue is empty"});
   const auto next = wanted ? std::find(queue.waiting.begin(), queue.waiting.end(), wanted->buffer)
@@ -204,7 +210,7 @@ Local Dequeue(const Call& call, int number, const Local* wanted, const Path* pat
 }
 
 void ReturnBuffer(const Call& call, int number, const Local& tensor) {
-  Allocator& allocator = OpenAllocator(call);
+  Allocator& allocator = EnterQueueCall(call);
   const HardEvent drained = QueueOf(allocator, number).drained;
   Allocator::Buffer& buffer = TakenBuffer(allocator, number, tensor);
   SetEvent(call, buffer, drained);

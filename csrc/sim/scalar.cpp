@@ -80,7 +80,9 @@ int64_t SystemTicks(const Call& call) {
   Core& core = Enter(call);
   core.Issue(PIPE_S, 1);
   for (; core.counted < core.log.size(); ++core.counted) {
-    core.busy[core.log[core.counted].pipe] += core.log[core.counted].cycles;
+    const Instruction& instruction = core.log[core.counted];
+    core.busy[instruction.pipe] += instruction.cycles;
+    core.busy[PIPE_S] += instruction.preparation.cycles;
   }
   return *std::max_element(core.busy.begin(), core.busy.end()) * kMegahertz /
          Megahertz(core.chip.grid.cube_cores);

@@ -98,92 +98,145 @@ class MemorySystem {
 };
 
 // Places instructions in the order that they start, so that memory serves them in that order.
+//
+// Each core has an issuer, its scalar unit, which goes through the program and fills the pipes'
+// queues. It stops for its own instructions, for what it is told to wait for, and at a full queue.
 class Timeline {
  public:
   Timeline(const Grid& grid, const std::vector<Program>& programs)
       : programs_(programs), memory_(grid), pipes_(programs.size() * kPipes) {
     for (size_t core = 0; core < programs.size(); ++core) {
       slots_.emplace_back(programs[core].instructions.size());
-      Sequence sequence = 0;
-      Sequence last_scalar = 0;
-      for (const Instruction& instruction : programs[core].instructions) {
-        pipes_[core * kPipes + instruction.pipe].work.push_back({++sequence, last_scalar});
-        if (instruction.pipe == PIPE_S) last_scalar = sequence;
-      }
+      issuers_.push_back({0, StartOf(grid, programs[core].core)});
     }
   }
 
   std::vector<std::vector<Slot>> Run(Interruption& interruption) && {
-    for (size_t pipe = 0; pipe < pipes_.size(); ++pipe) Offer(pipe);
+    for (size_t core = 0; core < programs_.size(); ++core) Issue(core);
     while (!ready_.empty()) {
       interruption.Step();
       const auto [start, number] = ready_.top();
       ready_.pop();
-      Pipe& pipe = pipes_[number];
-      const int core = number / kPipes;
-      const Sequence sequence = pipe.work[pipe.next++].sequence;
-      const Instruction& instruction = programs_[core].instructions[sequence - 1];
-      const Transfer& transfer = instruction.transfer;
-      const Service service = transfer.bursts.count ? memory_.Serve(transfer, start) : Service{};
-      pipe.free = std::max(start + instruction.cycles, service.end);
-      slots_[core][sequence - 1] = {start, pipe.free, pipe.free + service.latency};
-      std::vector<int> woken;
-      woken.swap(pipe.blocked);
-      woken.push_back(number);
-      for (int each : woken) Offer(each);
+      Place(number, start);
+      std::vector<Waiter> woken;
+      woken.swap(pipes_[number].waiters);
+      Offer(number);
+      for (const auto [core, pipe] : woken) {
+        pipe == kIssuer ? Issue(core) : Offer(core * kPipes + pipe);
+      }
     }
     return std::move(slots_);
   }
 
  private:
-  struct Work {
-    Sequence sequence;
-    Sequence last_scalar;  // Issue cannot run ahead of the scalar unit.
+  static constexpr int kIssuer = kPipes;
+  struct Waiter {
+    int core;
+    int pipe;  // Or kIssuer.
+  };
+  struct Issuer {
+    Sequence issued;
+    double free;
   };
   struct Pipe {
-    std::vector<Work> work;
-    size_t next = 0;
+    std::vector<Sequence> issued;
+    size_t placed = 0;
+    size_t dequeued = 0;  // Those that the issuer knows to have left the queue.
+    int entries = 0;      // Of the others.
     double free = 0;
-    std::vector<int> blocked;  // Pipes whose next instruction waits for one of this pipe's.
+    std::vector<Waiter> waiters;  // For one of this pipe's instructions to be placed.
   };
 
-  // Queues a pipe's next instruction, or parks the pipe until what that waits for is placed.
+  const Instruction& At(InstructionId id) const {
+    return programs_[id.core].instructions[id.sequence - 1];
+  }
+  Slot& SlotOf(InstructionId id) { return slots_[id.core][id.sequence - 1]; }
+
+  // Raises `time` to a moment of `other`, or parks the waiter if that has not been placed yet.
+  bool Await(Waiter waiter, InstructionId other, double& time,
+             double Slot::* moment = &Slot::finish) {
+    if (!other.sequence) return true;
+    const Slot& slot = SlotOf(other);
+    if (slot.finish < 0) {
+      pipes_[other.core * kPipes + At(other).pipe].waiters.push_back(waiter);
+      return false;
+    }
+    time = std::max(time, slot.*moment);
+    return true;
+  }
+
+  // Issues the core's instructions until one needs the time of something that is not placed.
+  void Issue(int core) {
+    auto& [issued, free] = issuers_[core];
+    const Waiter issuer{core, kIssuer};
+    while (issued < programs_[core].instructions.size()) {
+      const InstructionId id{core, issued + 1};
+      const Instruction& instruction = At(id);
+      const Preparation& preparation = instruction.preparation;
+      const bool follows_scalar = issued && At({core, issued}).pipe == PIPE_S;
+      if (follows_scalar && !Await(issuer, {core, issued}, free)) return;
+      for (Sequence earlier : preparation.after) {
+        if (!Await(issuer, {core, earlier}, free)) return;
+      }
+      for (InstructionId other : instruction.after_other_cores) {
+        if (!Await(issuer, other, free)) return;
+      }
+      const int number = core * kPipes + instruction.pipe;
+      Pipe& pipe = pipes_[number];
+      while (pipe.entries && pipe.entries + preparation.queue_entries > kQueueEntries) {
+        const InstructionId oldest{core, pipe.issued[pipe.dequeued]};
+        if (!Await(issuer, oldest, free, &Slot::start)) return;
+        pipe.entries -= At(oldest).preparation.queue_entries;
+        ++pipe.dequeued;
+      }
+      SlotOf(id).issued = free += preparation.cycles;
+      pipe.entries += preparation.queue_entries;
+      pipe.issued.push_back(++issued);
+      if (pipe.placed + 1 == pipe.issued.size()) Offer(number);
+    }
+  }
+
+  // Lines up a pipe's next instruction, or parks the pipe until what that waits for is placed.
   void Offer(int number) {
     const Pipe& pipe = pipes_[number];
-    if (pipe.next == pipe.work.size()) return;
-    const int core = number / kPipes;
-    const auto [sequence, last_scalar] = pipe.work[pipe.next];
-    const Instruction& instruction = programs_[core].instructions[sequence - 1];
-    const double issue = (sequence - last_scalar - (instruction.pipe == PIPE_S)) * kIssueCycles;
-    double start = pipe.free;
-    const auto placed = [&](InstructionId other, double delay) {
-      const double finish = other.sequence ? slots_[other.core][other.sequence - 1].finish : 0;
-      start = std::max(start, finish + delay);
-      if (finish >= 0) return true;
-      const pipe_t on = programs_[other.core].instructions[other.sequence - 1].pipe;
-      pipes_[other.core * kPipes + on].blocked.push_back(number);
-      return false;
-    };
-    if (!placed({core, last_scalar}, issue)) return;
-    for (Sequence earlier : instruction.after) {
-      if (!placed({core, earlier}, 0)) return;
-    }
-    for (InstructionId other : instruction.after_other_cores) {
-      if (!placed(other, 0)) return;
+    if (pipe.placed == pipe.issued.size()) return;
+    const InstructionId id{number / kPipes, pipe.issued[pipe.placed]};
+    double start = std::max(pipe.free, SlotOf(id).issued);
+    for (Sequence earlier : At(id).after) {
+      if (!Await({id.core, number % kPipes}, {id.core, earlier}, start)) return;
     }
     ready_.push({start, number});
+  }
+
+  void Place(int number, double start) {
+    Pipe& pipe = pipes_[number];
+    const InstructionId id{number / kPipes, pipe.issued[pipe.placed++]};
+    const Instruction& instruction = At(id);
+    const Service service = instruction.transfer.bursts.count
+                                ? memory_.Serve(instruction.transfer, start)
+                                : Service{0, instruction.pipe == PIPE_MTE1 ? kL0LatencyCycles : 0};
+    pipe.free = std::max(start + instruction.cycles, service.end);
+    Slot& slot = SlotOf(id);
+    slot = {slot.issued, start, pipe.free, pipe.free + service.latency};
   }
 
   using Start = std::pair<double, int>;
 
   const std::vector<Program>& programs_;
   MemorySystem memory_;
+  std::vector<Issuer> issuers_;
   std::vector<Pipe> pipes_;  // kPipes for each core.
   std::vector<std::vector<Slot>> slots_;
   std::priority_queue<Start, std::vector<Start>, std::greater<>> ready_;
 };
 
 }  // namespace
+
+// Cores of one kind fetch the same code, and the chip serves one address to one core at a time.
+double StartOf(const Grid& grid, const CoreId& core) {
+  const int64_t place = core.block % (core.cube ? grid.cube_cores : grid.vector_cores);
+  return (kLaunchMicroseconds + place * kNextCoreMicroseconds) * Megahertz(grid.cube_cores);
+}
 
 std::vector<std::vector<Slot>> PlaceInTime(const Grid& grid, const std::vector<Program>& programs,
                                            Interruption& interruption) {

@@ -29,6 +29,8 @@ class Launch:
     gm_read_bytes: int
     gm_written_bytes: int
     cycles: int
+    startup_cycles: int
+    """The part of `cycles` that passes before the last core starts. The others start earlier."""
     roofline_cycles: int | None
     """The least that the operation's own bytes and arithmetic take on the whole chip. None for a
     kernel of your own, whose least work the model cannot know."""

@@ -84,7 +84,8 @@ def test_blocks_queue_for_the_cores(kernels, tmp_path):
     assert (thrice.kernel, thrice.cores, thrice.gm_read_bytes) == ("Add", 40, x.nbytes)
     assert thrice.roofline_cycles is None
     assert thrice.pipe_cycles["V"] == 3 * once.pipe_cycles["V"]
-    assert 2.5 * once.cycles < thrice.cycles < 3.5 * once.cycles
+    assert thrice.startup_cycles == once.startup_cycles
+    assert 2.5 < (thrice.cycles - once.startup_cycles) / (once.cycles - once.startup_cycles) < 3.5
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len({event["pid"] for event in events}) == 40
 

@@ -1,5 +1,7 @@
 """What the vector kernels cost on the host model, whose cycles do not depend on the machine."""
 
+from itertools import islice
+
 import pytest
 import torch
 
@@ -17,7 +19,9 @@ def assert_efficient(call, least_bytes, cube_cores):
     traffic = sum(launch.gm_read_bytes + launch.gm_written_bytes for launch in launches)
     assert least_bytes <= traffic <= 1.05 * least_bytes
     roofline = sum(launch.roofline_cycles or 0 for launch in launches)
-    assert roofline <= sum(launch.cycles for launch in launches) <= 1.3 * roofline
+    cycles = sum(launch.cycles for launch in launches)
+    startup = sum(launch.startup_cycles for launch in launches)  # The roofline has none.
+    assert roofline <= cycles <= 1.3 * roofline + startup
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -71,5 +75,5 @@ def test_the_softmax_tile_function_is_ahead_of_canns(type_name, cann):
 
 
 def test_the_model_is_within_15_percent_of_a_card():
-    for row in [*cases.banks(), next(cases.attention())]:
+    for row in [*cases.banks(), *islice(cases.scalar(), 2), next(cases.attention())]:
         assert row.modelled_us == pytest.approx(row.measured_us, rel=0.15), row.kernel

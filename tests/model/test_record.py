@@ -24,28 +24,61 @@ def test_fields(run):
     launch = recorded(run, "Stream", 1)
     assert (launch.kernel, launch.cores) == ("Stream", 2)
     assert launch.gm_read_bytes == launch.gm_written_bytes == 1 << 18
-    assert {pipe for pipe, cycles in launch.pipe_cycles.items() if cycles} == {"MTE2", "MTE3"}
+    assert {pipe for pipe, cycles in launch.pipe_cycles.items() if cycles} == {"S", "MTE2", "MTE3"}
 
 
 def test_pipes_overlap_only_with_a_second_buffer(run):
     single, double = (recorded(run, "Stream", buffers) for buffers in (1, 2))
-    assert single.cycles >= 0.99 * sum(single.pipe_cycles.values())
+    assert single.cycles >= single.pipe_cycles["MTE2"] + single.pipe_cycles["MTE3"]
     assert max(double.pipe_cycles.values()) <= double.cycles < 0.6 * single.cycles
 
 
 @pytest.mark.parametrize("cube_cores", [20, 24])
 def test_cores_share_memory_bandwidth(run, cube_cores):
     apart, together = (
-        recorded(run, "ReadTogether", option, size=48 << 17, cube_cores=cube_cores)
+        recorded(run, "ReadTogether", option, size=48 << 20, cube_cores=cube_cores)
         for option in (1, 0)
     )
     assert apart.cores == 2 * cube_cores
-    assert apart.gm_read_bytes == together.gm_read_bytes == apart.cores << 17
+    assert apart.gm_read_bytes == together.gm_read_bytes == apart.cores << 20
 
     def terabytes_per_second(launch):
         return launch.gm_read_bytes / launch.cycles * launch.megahertz / 1e6
 
     assert 1.3 < terabytes_per_second(apart) < 1.8 < terabytes_per_second(together) < 5.2
+
+
+def test_a_launch_takes_longer_to_start_on_more_cores(run):
+    """On a card the shortest cast takes 1.2 µs on one core, and 6.4 on 46."""
+    one, every = (recorded(run, "Idle", option) for option in (0, 1))
+    assert (one.cycles, every.cycles) == (one.startup_cycles, every.startup_cycles)
+    assert 0.6 < one.cycles / one.megahertz < 1.2
+    assert 5 < every.cycles / every.megahertz < 6.4
+
+
+def test_a_scalar_read_waits_for_the_memory_that_has_its_line(run):
+    cached, in_l2, in_hbm = (recorded(run, "ReadApart", pitch) for pitch in (1, 64, 512))
+    assert cached.pipe_cycles["S"] < 64 * 20
+    assert 64 * 150 < in_l2.pipe_cycles["S"] < 64 * 300 < in_hbm.pipe_cycles["S"]
+
+
+def test_queues_make_short_instructions_scalar_bound(run):
+    plain, queued = (recorded(run, "ShortAdds", option) for option in (0, 1))
+    assert plain.pipe_cycles["V"] == pytest.approx(queued.pipe_cycles["V"], rel=0.1)
+    assert plain.pipe_cycles["S"] < plain.pipe_cycles["V"]
+    assert queued.cycles - queued.startup_cycles > queued.pipe_cycles["S"]
+    assert queued.pipe_cycles["S"] > 4 * queued.pipe_cycles["V"]
+
+
+@pytest.mark.parametrize(("loads", "stalls"), [(30, False), (33, True)])
+def test_a_full_queue_of_32_stops_all_issue(run, tmp_path, loads, stalls):
+    recorded(run, "LoadsBehindACopy", loads, trace=tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    read, load = (
+        min(event["ts"] for event in events if event["name"] == name and event["ph"] == "X")
+        for name in ("GetValue", "LoadData")
+    )
+    assert (read > load) == stalls
 
 
 def test_bank_conflicts_double_the_repeats(run):

@@ -102,7 +102,8 @@ def test_list_of_tensors(run):
 def test_system_cycles_tick_at_50_megahertz(run):
     with sim.record() as launches:
         ticks = results(run, "Ticks", torch.zeros(1).int(), count=1, option=200).item()
-    assert ticks / 50 == pytest.approx(launches[0].cycles / launches[0].megahertz, rel=0.1)
+    busiest = max(launches[0].pipe_cycles.values())
+    assert ticks / 50 == pytest.approx(busiest / launches[0].megahertz, rel=0.1)
 
 
 def test_printing(run, capfd):

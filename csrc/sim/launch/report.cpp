@@ -91,12 +91,13 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
   const auto slots = PlaceInTime(grid, programs, interruption);
   std::optional<Sources> sources;
   if (traced) sources.emplace(kernel, programs);
-  double cycles = 0;
+  double cycles = 0, startup = 0;
   std::array<double, kPipes> busiest{};
   std::string events;
   for (size_t number = 0; number < programs.size(); ++number) {
     auto& [busy, busy_until, works] = cores[number % cores.size()];
     const std::string core = NameOf(programs[number % cores.size()].core);
+    startup = std::max(startup, StartOf(grid, programs[number].core));
     for (size_t i = 0; i < slots[number].size(); ++i) {
       interruption.Step();
       const Instruction& instruction = programs[number].instructions[i];
@@ -105,7 +106,8 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
       const double from = std::max(slot.start, busy_until[pipe]);
       busy_until[pipe] = std::max(from, slot.finish);
       busy[pipe] += busy_until[pipe] - from;
-      busiest[pipe] = std::max(busiest[pipe], busy[pipe]);
+      busy[PIPE_S] += instruction.preparation.cycles;
+      for (pipe_t each : {pipe, PIPE_S}) busiest[each] = std::max(busiest[each], busy[each]);
       cycles = std::max(cycles, slot.finish);
       if (!traced) continue;
       events += Join({events.empty() ? "[\"" : ",[\"", core, "\",\"", NameOf(pipe), "\",\"",
@@ -125,7 +127,8 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
       ",\"gm_read_bytes\":", global.read_bytes,
       ",\"gm_written_bytes\":", global.written_bytes,
       ",\"unordered_atomics\":", global.unordered_atomics,
-      ",\"cycles\":", Whole(cycles),
+      ",\"cycles\":", Whole(std::max(cycles, startup)),
+      ",\"startup_cycles\":", Whole(startup),
       ",\"roofline_cycles\":", roofline > 0 ? Join({std::max<int64_t>(1, Whole(roofline))}) : "null",
       ",\"megahertz\":", Whole(Megahertz(grid.cube_cores)),
       ",\"pipe_cycles\":{", pipes, "},\"events\":[", events, "]}\n"});

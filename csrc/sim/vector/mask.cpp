@@ -17,9 +17,10 @@ void Reset(MaskRegister& mask) { Write(mask, UINT64_MAX, UINT64_MAX, MaskMode::N
 
 // Each costs the next vector instruction a cycle.
 MaskRegister& EnterWrite(const Call& call) {
-  MaskRegister& mask = Enter(call).vector.mask;
-  ++mask.uncharged_writes;
-  return mask;
+  Core& core = Enter(call);
+  core.scalar_cycles += kControlCycles;
+  ++core.vector.mask.uncharged_writes;
+  return core.vector.mask;
 }
 
 void CheckReadable(const MaskRegister& mask) {
