@@ -13,7 +13,6 @@ from torch import Tensor
 from .._runtime.launch import DTYPE_CODES, kernels
 from .._runtime.layout import with_adjacent_columns
 from .._runtime.libraries import loaded
-from .._runtime.structs import with_defaults
 from .problem import Problem, split_like
 from .program import integers
 from .program.builtin import whole_program
@@ -152,8 +151,8 @@ def _constants(backend: str) -> dict[str, int]:
 
 
 @functools.cache
-def _with_absent_fields(kernel: Callable[..., None]) -> Callable[..., None]:
-    return with_defaults(kernel, _ABSENT)
+def _with_absent_fields(kernel: Any) -> Callable[..., None]:
+    return kernel.with_defaults(**_ABSENT)
 
 
 def _launch(
@@ -166,21 +165,21 @@ def _launch(
     if backend != "cpu":
         key, value = (t if t.stride(2) == 1 else with_adjacent_columns(t) for t in (key, value))
     _add_options(backend, p, fields)
-    _with_absent_fields(kernel)(
-        dtype=DTYPE_CODES[query.dtype],
-        sequences=batch if p.query_bounds is None else p.sequences(),
-        heads=heads,
-        key_heads=key_heads,
-        query_tokens=query_tokens,
-        key_batch=key_batch,
-        key_tokens=key_tokens,
-        width=width,
-        value_width=value_width,
-        query=query if query.stride(3) == 1 else with_adjacent_columns(query),
-        key=key,
-        value=value,
-        scale=1 / math.sqrt(width) if p.scale is None else p.scale,
-        out=out,
+    _with_absent_fields(kernel)(  # The fields that have no default, in the header's order.
+        DTYPE_CODES[query.dtype],
+        batch if p.query_bounds is None else p.sequences(),
+        heads,
+        key_heads,
+        query_tokens,
+        key_batch,
+        key_tokens,
+        width,
+        value_width,
+        with_adjacent_columns(query),
+        key,
+        value,
+        1 / math.sqrt(width) if p.scale is None else p.scale,
+        out,
         **fields,
     )
 

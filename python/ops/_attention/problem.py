@@ -50,7 +50,11 @@ class Problem(NamedTuple):
     statistics: bool = False  # Whether lse has a last axis of LSE, MAX_SCORE and WEIGHT_SUM.
 
     def replace(self, **changes: Any) -> "Problem":
-        return Problem(**{**dict(zip(NAMES, self, strict=True)), **changes})
+        """`_replace`, which is slower, and which torch 2.7 cannot trace."""
+        values = list(self)
+        for name, value in changes.items():
+            values[_PLACES[name]] = value
+        return Problem(*values)
 
     def sequences(self) -> int:
         return self.query.shape[0] if self.query_bounds is None else self.query_bounds.shape[0] - 1
@@ -77,12 +81,11 @@ class Problem(NamedTuple):
         query = self.query
         batch, heads, tokens, _ = query.shape
         out = self.new_result(query, (batch, heads, tokens, self.value.shape[3]))
-        axes = 4 if self.statistics else 3
-        shape, strides = (
-            (batch, heads, tokens, 3),
-            (heads * tokens, tokens, 1, batch * heads * tokens),
-        )
-        return out, empty_strided(query, shape[:axes], strides[:axes], compute_dtype(query.dtype))
+        shape: tuple[int, ...] = batch, heads, tokens
+        strides: tuple[int, ...] = heads * tokens, tokens, 1
+        if self.statistics:
+            shape, strides = (*shape, 3), (*strides, batch * heads * tokens)
+        return out, empty_strided(query, shape, strides, compute_dtype(query.dtype))
 
     def new_result(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         """An uninitialised [batch, heads, tokens, width] in the layout that was asked for."""
@@ -116,6 +119,7 @@ def split_like(joined: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 NAMES = Problem._fields
+_PLACES = {name: place for place, name in enumerate(NAMES)}
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Sequence[Tensor]: "Tensor[]?",

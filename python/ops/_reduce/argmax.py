@@ -19,7 +19,7 @@ from .axes import (
     axis_view,
     check_not_empty,
     in_memory_order,
-    plan_dense,
+    prepare,
     reduced_axes,
     reduced_shape,
 )
@@ -60,9 +60,8 @@ class Argmax(Operator):
 
     def native(self, backend: str, call: Call) -> Tensor:
         x, dim, keepdim = call
-        _, shape, view = plan_dense("argmax", x.shape, keepdim, *(() if dim is None else (dim,)))
-        out = empty(x, shape, torch.int64)
-        if view is not None and view.length <= _MAX_LENGTH and x.is_contiguous():
+        x, _, view, out = prepare(self.name, x, () if dim is None else (dim,), keepdim, torch.int64)
+        if view is not None and view.length <= _MAX_LENGTH:
             _launch(backend, x, view, out)
         elif dim is None or x.dim() == 0:  # The index counts in x's logical order.
             _search(backend, x.reshape(-1), (0,), out)

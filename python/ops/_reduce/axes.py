@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,10 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS
+from .._runtime.layout import as_one_axis, dense_strides, empty_strided
 
 FLOATS_AND_INT32 = (*FLOATS, torch.int32)
+_CHEAP_COPY_BYTES = 1 << 15  # Copying this much is quicker than looking for a way round it.
 
 Axes = tuple[int, ...]
 
@@ -86,49 +87,38 @@ class AxisView(NamedTuple):
 
 def axis_view(x: Tensor, start: int, stop: int) -> tuple[Tensor, AxisView]:
     """x and the view whose length is its axes [start, stop). x is copied if it has none."""
-    view = _view(tuple(x.shape), x.stride(), start, stop)
+    view = _view(x.shape, x.stride(), tuple(range(start, stop)))
     return axis_view(x.contiguous(), start, stop) if view is None else (x, view)
 
 
+def prepare(
+    op: str, x: Tensor, dim: Sequence[int], keepdim: bool, dtype: torch.dtype
+) -> tuple[Tensor, Axes, AxisView | None, Tensor]:
+    """x or a copy, the reduced axes, the view with which one launch serves, and the result."""
+    axes, view, shape, strides = _plan(op, x.shape, x.stride(), keepdim, *dim)
+    if view is None and x.nbytes <= _CHEAP_COPY_BYTES and not x.is_contiguous():
+        x = x.contiguous()
+        view = _plan(op, x.shape, x.stride(), keepdim, *dim)[1]
+    return x, axes, view, empty_strided(x, shape, strides, dtype)
+
+
 @functools.lru_cache(maxsize=256)
-def plan_dense(
-    op: str, shape: torch.Size, keepdim: bool, *dim: int
-) -> tuple[Axes, tuple[int, ...], AxisView | None]:
-    """The reduced axes, the result's shape, and the view that serves if the tensor is contiguous.
-
-    There is no such view if the tensor is empty, or the axes are not adjacent.
-    """
-    sizes, axes, view = tuple(shape), reduced_axes(op, dim, len(shape)), None
-    if axes and axes[-1] - axes[0] < len(axes) and 0 not in sizes:
-        start, stop = axes[0], axes[-1] + 1
-        length, inner = prod(sizes[start:stop]), prod(sizes[stop:])
-        view = AxisView(prod(sizes[:start]), length, inner, length * inner, inner)
-    return axes, tuple(reduced_shape(sizes, axes, keepdim)), view
+def _plan(
+    op: str, shape: torch.Size, strides: Axes, keepdim: bool, *dim: int
+) -> tuple[Axes, AxisView | None, Axes, Axes]:
+    sizes, axes = tuple(shape), reduced_axes(op, dim, len(shape))
+    result = tuple(reduced_shape(sizes, axes, keepdim))
+    view = None if 0 in sizes else _view(sizes, strides, axes)
+    return axes, view, result, dense_strides(result)
 
 
-def _view(shape: Axes, strides: Axes, start: int, stop: int) -> AxisView | None:
-    groups = slice(start), slice(start, stop), slice(stop, None)
-    outer, length, inner = (prod(shape[group]) for group in groups)
-    outer_pitch, length_pitch, inner_pitch = (
-        _common_pitch(shape[group], strides[group], dense)
-        for group, dense in zip(groups, (length * inner, inner, 1), strict=True)
-    )
-    if (
-        outer_pitch is None
-        or length_pitch is None
-        or inner_pitch != 1
-        or inner == 1 != length_pitch
-    ):
+def _view(shape: Sequence[int], strides: Axes, axes: Axes) -> AxisView | None:
+    """The last kept axes that are dense in memory are the inner ones, wherever `axes` stand."""
+    kept, inner = [axis for axis in range(len(shape)) if axis not in axes], 1
+    while kept and (strides[kept[-1]] == inner or shape[kept[-1]] == 1):
+        inner *= shape[kept.pop()]
+    length, length_pitch = as_one_axis(shape, strides, axes[::-1], inner)
+    outer, outer_pitch = as_one_axis(shape, strides, kept[::-1], length * inner)
+    if outer_pitch is None or length_pitch is None or inner == 1 != length_pitch:
         return None
     return AxisView(outer, length, inner, outer_pitch, length_pitch)
-
-
-def _common_pitch(shape: Axes, strides: Axes, if_single: int) -> int | None:
-    """The stride with which several axes can be walked as one, if there is such a stride."""
-    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
-    pitch = span = axes[-1][1] if axes else if_single
-    for size, stride in reversed(axes):
-        if stride != span:
-            return None
-        span *= size
-    return pitch

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS, check_dtype, compute_dtype
-from .._runtime.layout import empty
 from .._runtime.operator import Call, Operator, save, saved_primals
 from .._runtime.registration import register
 from . import native
@@ -19,7 +18,7 @@ from .axes import (
     Axes,
     as_dims,
     check_not_empty,
-    plan_dense,
+    prepare,
     reduced_axes,
     reduced_shape,
 )
@@ -78,9 +77,8 @@ class _Reduce(Operator):
 
     def native(self, backend: str, call: Call) -> Tensor:
         x, dim, keepdim = call
-        axes, shape, view = plan_dense(self.name, x.shape, keepdim, *(dim or ()))
-        out = empty(x, shape, x.dtype)
-        if view is not None and x.is_contiguous():
+        x, axes, view, out = prepare(self.name, x, dim or (), keepdim, x.dtype)
+        if view is not None:
             native.launch(backend, self.kind, view.length if self.averages else 1, x, view, out)
         elif x.numel():
             native.reduce(backend, self.kind, self.divisor(x.shape, axes), x, axes, out)

@@ -15,13 +15,17 @@ from .torch_private import empty_on_cpu
 Dense = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # Shape, strides and dtype.
 
 
-def dense(shape: Sequence[int], dtype: torch.dtype) -> Dense:
-    """What an `allocator` takes to make a contiguous tensor."""
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, span = [], 1
     for size in reversed(shape):
         strides.append(span)
         span *= size or 1
-    return tuple(shape), tuple(strides[::-1]), dtype
+    return tuple(strides[::-1])
+
+
+def dense(shape: Sequence[int], dtype: torch.dtype) -> Dense:
+    """What an `allocator` takes to make a contiguous tensor."""
+    return tuple(shape), dense_strides(shape), dtype
 
 
 _remembered_dense = functools.lru_cache(maxsize=256)(dense)
@@ -48,26 +52,32 @@ def empty_strided(like: Tensor, shape: Any, strides: Any, dtype: torch.dtype) ->
     return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
-def row_pitch(x: Tensor) -> int | None:
-    """The elements from row to row, if x is equally spaced rows with a unit inner stride."""
-    if x.is_contiguous():
-        return x.shape[-1]
-    *leading, (cols, inner_stride) = zip(x.shape, x.stride(), strict=True)
-    if cols > 1 and inner_stride != 1:
-        return None
-    leading = [(size, stride) for size, stride in leading if size > 1]
-    pitch = span = leading[-1][1] if leading else cols
-    for size, stride in reversed(leading):
-        if stride != span:
-            return None
-        span *= size
-    return pitch
+def as_one_axis(
+    shape: Sequence[int], strides: Sequence[int], axes: Iterable[int], if_single: int
+) -> tuple[int, int | None]:
+    """The length of these axes, innermost first, and the one stride that walks them, if any."""
+    length, pitch = 1, if_single
+    for axis in axes:
+        if length == 1:
+            pitch = if_single if shape[axis] == 1 else strides[axis]
+        elif shape[axis] != 1 and strides[axis] != length * pitch:
+            return length, None
+        length *= shape[axis]
+    return length, pitch
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:
-    """x and its row pitch, copied first if it has none. The pitch of expanded rows is 0."""
-    pitch = x.shape[-1] if x.is_contiguous() else row_pitch(x)
-    return (x.contiguous(), x.shape[-1]) if pitch is None else (x, pitch)
+    """x and the elements from row to row. It is copied unless it is equally spaced rows."""
+    shape = x.shape
+    cols = shape[-1]
+    if x.is_contiguous():
+        return x, cols
+    strides = x.stride()
+    if strides[-1] == 1 or cols == 1:
+        _, pitch = as_one_axis(shape, strides, range(len(shape) - 2, -1, -1), cols)
+        if pitch is not None:
+            return x, pitch
+    return x.contiguous(), cols
 
 
 def with_adjacent_columns(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

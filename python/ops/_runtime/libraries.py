@@ -26,6 +26,10 @@ class Library(ctypes.CDLL):
     def __init__(self, path: str, backend: str = "sim") -> None:
         super().__init__(path)
         self.backend = backend
+        # ctypes remembers a function that it finds, but searches again for one that is absent.
+        self._measure = functools.cache(
+            lambda entry: getattr(self, f"ascend_ops_{entry}_workspace", None)
+        )
 
     @functools.cached_property
     def interface(self) -> dict[str, Any]:
@@ -38,11 +42,18 @@ class Library(ctypes.CDLL):
 
     def device(self, chip: Chip, workspace: Tensor | None = None, stream: int = 0) -> bytes:
         """An AscendOpsDevice."""
-        return self._pack_device(**chip._asdict(), stream=stream, workspace=workspace)
+        return self._pack_device(
+            cores=chip.cores,
+            cube_cores=chip.cube_cores,
+            l2_bytes=chip.l2_bytes,
+            ub_bytes=chip.ub_bytes,
+            stream=stream,
+            workspace=workspace,
+        )
 
     def new_workspace(self, entry: str, args: bytes, chip: Chip, like: Tensor) -> Tensor | None:
         """What `entry` needs for these arguments, on `like`'s device."""
-        measure = getattr(self, f"ascend_ops_{entry}_workspace", None)
+        measure = self._measure(entry)
         size = measure(args, self.device(chip)) if measure else 0
         return like.new_empty(size, dtype=torch.uint8) if size else None
 

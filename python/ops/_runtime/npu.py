@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .chips import SUPPORTED_NAMES, Chip
@@ -15,7 +16,7 @@ from .libraries import Library, loaded, why_missing
 from .structs import Tensors
 
 _ND, _FRACTAL_NZ = 2, 29
-_ROW_MAJOR_FORMATS = (0, 1, _ND, 30)  # NCHW, NHWC, ND, NCDHW: their strides tell the truth.
+_ROW_MAJOR_FORMATS = {0, 1, _ND, 30}  # NCHW, NHWC, ND, NCDHW: their strides tell the truth.
 _CUBE, _VECTOR = 0, 1
 # at_npu::native::OpCommand::RunOpApi(const std::string&, std::function<int()>, bool)
 _RUN_OP_API = (
@@ -32,6 +33,7 @@ class _Stream(NamedTuple):
     device_type: int
 
 
+@functools.cache
 def torch_npu() -> Any:
     """Imported late: whoever holds an NPU tensor has imported it already."""
     import torch_npu
@@ -44,12 +46,13 @@ def cards() -> range:
     return range(torch_npu().npu.device_count() if importlib.util.find_spec("torch_npu") else 0)
 
 
-def in_plain_format(tensor: Tensor) -> Tensor:
+def are_plain(tensors: Iterable[Tensor]) -> bool:
     """A FRACTAL_NZ tensor, or one in another private format, only looks contiguous."""
-    npu = torch_npu()
-    if int(npu.get_npu_format(tensor)) in _ROW_MAJOR_FORMATS:
-        return tensor
-    return npu.npu_format_cast(tensor, _ND)
+    return _ROW_MAJOR_FORMATS.issuperset(map(torch.ops.npu.get_npu_format.default, tensors))
+
+
+def in_plain_format(tensor: Tensor) -> Tensor:
+    return tensor if are_plain([tensor]) else torch_npu().npu_format_cast(tensor, _ND)
 
 
 def in_fractal_format(tensor: Tensor) -> Tensor:
@@ -77,22 +80,24 @@ def launch(
     """
     npu, first = torch_npu(), next(tensor for tensor in tensors if tensor is not None)
     index = first.get_device()
+    if index == npu._C._npu_getDeviceWithoutSet():
+        return _launch_here(entry, args, first, library or loaded["npu"], name)
     with npu.npu.device(index):
-        stream = _Stream(*npu._C._npu_getCurrentStream(index))
-        chip, library = _within_limits(_chip(index), stream), library or loaded["npu"]
-        workspace = library.new_workspace(entry, args, chip, first)
-        if why_draining():
-            # Fetching the handle is what keeps us behind earlier torch ops, so it comes last.
-            library.run(entry, args, library.device(chip, workspace, _drained_handle(stream)))
-            return
-        device, name = library.device(chip, workspace, _handle(stream)), name or f"ascend::{entry}"
-        function, last_error = (
-            getattr(library, f"ascend_ops_{entry}"),
-            library.ascend_ops_last_error,
-        )
-        if _enqueue()(name.encode(), function, last_error, args, ctypes.c_int64(len(args)), device):
-            reason = loaded["npu"].text("ascend_ops_last_error")
-            raise RuntimeError(f"torch_npu could not launch {name}: {reason}")
+        return _launch_here(entry, args, first, library or loaded["npu"], name)
+
+
+def _launch_here(entry: str, args: bytes, first: Tensor, library: Library, name: str) -> None:
+    stream = _Stream(*torch_npu()._C._npu_getCurrentStream(first.get_device()))
+    chip = _within_limits(_chip(stream.device_index), stream)
+    workspace = library.new_workspace(entry, args, chip, first)
+    if why_draining():
+        # Fetching the handle is what keeps us behind earlier torch ops, so it comes last.
+        return library.run(entry, args, library.device(chip, workspace, _drained_handle(stream)))
+    device, name = library.device(chip, workspace, _handle(stream)), name or f"ascend::{entry}"
+    function, last_error = getattr(library, f"ascend_ops_{entry}"), library.ascend_ops_last_error
+    if _enqueue()(name.encode(), function, last_error, args, ctypes.c_int64(len(args)), device):
+        reason = loaded["npu"].text("ascend_ops_last_error")
+        raise RuntimeError(f"torch_npu could not launch {name}: {reason}")
 
 
 @functools.cache
@@ -131,16 +136,12 @@ def _handle(stream: _Stream) -> int:
 
 def _within_limits(chip: Chip, stream: _Stream) -> Chip:
     """The cores that torch.npu.set_stream_limit and set_device_limit leave to a launch."""
-    native = torch_npu()._C
-    cubes, vectors = (
-        min(
-            native._npu_get_stream_res_limit(*stream, kind),
-            native._npu_get_device_res_limit(stream.device_index, kind),
-        )
-        for kind in (_CUBE, _VECTOR)
-    )
+    native, index = torch_npu()._C, stream.device_index
+    of_stream, of_card = native._npu_get_stream_res_limit, native._npu_get_device_res_limit
+    cubes = min(of_stream(*stream, _CUBE), of_card(index, _CUBE))
+    vectors = min(of_stream(*stream, _VECTOR), of_card(index, _VECTOR))
     # Each cube core of a mixed kernel takes two vector cores with it.
-    return chip._replace(cores=vectors, cube_cores=min(cubes, max(vectors // 2, 1)))
+    return Chip(vectors, min(cubes, max(vectors // 2, 1)), chip.l2_bytes, chip.ub_bytes)
 
 
 @functools.cache

@@ -45,9 +45,11 @@ def register(cls: _O) -> _O:
         return native(backend, call) if backend == "cpu" else compute(backend, call)
 
     def on_npu(call: Call) -> Any:
-        check_devices(operator.name, call)
+        tensors = [tensor for tensor in operator.tensors(call) if tensor is not None]
+        if len({tensor.device for tensor in tensors}) > 1:
+            check_devices(operator.name, call)
         check(call)
-        plain = make_call(*map(_in_plain_format, call))
+        plain = call if npu.are_plain(tensors) else make_call(*map(_in_plain_format, call))
         if written:
             prepare_to_write(plain)
         result = compute("npu", plain)
@@ -73,15 +75,14 @@ def register(cls: _O) -> _O:
     kernels = {private.PLAIN_CPU: on_cpu, private.PLAIN_NPU: on_npu}
 
     def run(call: Call) -> Any:
-        tensors = [tensor for tensor in operator.tensors(call) if tensor is not None]
-        keys = 0 if _may_differentiate(*tensors) else private.dispatch_keys(tensors)
+        keys = private.dispatch_keys(operator.tensors(call))
         if keys == private.PLAIN_CPU:
             return on_cpu(call, operator.native)  # No backward follows, to be told the backend.
         return kernels.get(keys, operator)(call)
 
     def autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
         call, kernel = make_call(*args, **kwargs), kernels.get(keys.raw_repr() | private.UNSEEN)
-        if kernel and not _may_differentiate(*args):
+        if kernel and not private.may_differentiate(args):
             return kernel(call)
         operator.check_derivatives(call)
         if operator.differentiable:
@@ -106,12 +107,6 @@ def register(cls: _O) -> _O:
         torch.library.register_vmap(op, vmap, lib=_LIBRARY)
     cls.run = staticmethod(run)
     return cls
-
-
-def _may_differentiate(*args: Any) -> bool:
-    return private.dual_level_active() or (
-        torch.is_grad_enabled() and private.any_requires_grad(*args)
-    )
 
 
 def _in_plain_format(argument: Any) -> Any:

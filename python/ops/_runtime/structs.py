@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,30 +15,42 @@ Fields = Sequence[tuple[str, str, int]]
 Tensors = tuple[Tensor | None, ...]
 
 
-def by_name(name: str, fields: Fields, use: Callable[[bytes, Tensors], Any]) -> Callable[..., Any]:
-    """A function with a keyword for each field, which returns `use(struct, its tensors)`.
+def by_name(
+    name: str, fields: Fields, use: Callable[[bytes, Tensors], Any], **defaults: Any
+) -> Callable[..., Any]:
+    """A function with an argument for each field, which returns `use(struct, its tensors)`.
 
     A pointer takes a tensor or None, and an array a sequence, after which it holds zeros. The
     function is generated, like a dataclass's __init__: Python then refuses a missing or unknown
-    field by name, and a call runs no loop.
+    field by name, and a call runs no loop. Its `with_defaults(**defaults)` makes another, in which
+    those fields may be left out.
     """
+    names = sorted((field for field, _, _ in fields), key=defaults.__contains__)
+    parameters = [
+        f"{field}=_defaults[{field!r}]" if field in defaults else field for field in names
+    ]
     tensors = [f"{'*' * bool(n)}{field}," for field, letters, n in fields if letters[0] == "P"]
-    source = (
-        f"def {name}(*, {', '.join(field for field, _, _ in fields)}):\n"
-        f"    return _use(_pack({', '.join(_values(*field) for field in fields)}), "
-        f"({''.join(tensors)}))"
-    )
+    lines = [
+        f"def {name}({', '.join(parameters)}):",
+        *(_read_strides(*field) for field in fields),
+        f"return _use(_pack({', '.join(_values(*field) for field in fields)}), ({''.join(tensors)}))",
+    ]
     layout = "".join(f"{8 * len(letters) * n}s" if n else letters for _, letters, n in fields)
-    scope: dict[str, Any] = {"_use": use, "_pack": struct.Struct(layout).pack}
-    exec(source, scope := scope | {"_no_address": _no_address, "_array": _array})
+    scope: dict[str, Any] = {"_use": use, "_pack": struct.Struct(layout).pack, "_array": _array}
+    exec("\n    ".join(lines), scope := scope | {"_no_address": _no_address, "_defaults": defaults})
+    scope[name].with_defaults = functools.partial(by_name, name, fields, use)
     return scope[name]
 
 
-def with_defaults(function: Any, defaults: Mapping[str, Any]) -> Callable[..., Any]:
-    """A copy of a `by_name` function, in which these fields may be left out. That is quicker."""
-    copy = FunctionType(function.__code__, function.__globals__)
-    copy.__kwdefaults__ = dict(defaults)
-    return copy
+def _stride_names(field: str, letters: str) -> str:
+    return "".join(f"_{field}_{axis}, " for axis in range(len(letters) - 1))
+
+
+def _read_strides(field: str, letters: str, length: int) -> str:
+    if length or len(letters) == 1:
+        return ""
+    zeros = (0,) * (len(letters) - 1)
+    return f"{_stride_names(field, letters)} = {zeros} if {field} is None else {field}.stride()"
 
 
 def _values(field: str, letters: str, length: int) -> str:
@@ -47,10 +58,8 @@ def _values(field: str, letters: str, length: int) -> str:
         return f"_array({field!r}, {letters!r}, {length}, {field}) if {field} else b''"
     if letters[0] != "P":
         return field
-    address = f"({field}.data_ptr() or _no_address({field!r}, {field}))"
-    if letters == "P":
-        return f"0 if {field} is None else {address}"
-    return f"*({(0,) * len(letters)} if {field} is None else ({address}, *{field}.stride()))"
+    address = f"0 if {field} is None else {field}.data_ptr() or _no_address({field!r}, {field})"
+    return f"{address}, {_stride_names(field, letters)}".removesuffix(", ")
 
 
 def _array(field: str, letters: str, length: int, elements: Sequence[Any]) -> bytes:
@@ -59,7 +68,7 @@ def _array(field: str, letters: str, length: int, elements: Sequence[Any]) -> by
     if letters[0] != "P":
         return struct.pack(letters * len(elements), *elements)
     pack = _packer(field, letters)
-    return b"".join([pack(**{field: tensor}) for tensor in elements])
+    return b"".join([pack(tensor) for tensor in elements])
 
 
 @functools.cache

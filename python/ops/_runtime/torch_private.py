@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
+from torch.overrides import has_torch_function
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -28,12 +29,12 @@ forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad = forward_ad._set_fwd_grad_enabled
 
 
-def _any_requires_grad(*args: Any) -> bool:
+def _one_requires_grad(*args: Any) -> bool:
     return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
 # torch 2.7 lacks the native one, which is quicker.
-any_requires_grad = getattr(_C, "_any_requires_grad", _any_requires_grad)
+_any_requires_grad = getattr(_C, "_any_requires_grad", _one_requires_grad)
 
 # Under torch.func, register_autograd gives zero tangents and an ordinary Function raises.
 Function: Any = torch.autograd.function._SingleLevelFunction
@@ -51,14 +52,21 @@ PLAIN_CPU, PLAIN_NPU = (_keys(key, f"Autograd{key}") | UNSEEN for key in ("CPU",
 _AUTOGRAD = PLAIN_CPU & ~_keys("CPU")
 
 
-def dispatch_keys(tensors: Sequence[Tensor]) -> int:
-    """Those of a call with these tensors, or 0 if a function mode or the profiler would see it."""
-    if torch.overrides.has_torch_function(tensors) or torch.autograd.profiler._is_profiler_enabled:
+def dispatch_keys(tensors: Sequence[Tensor | None]) -> int:
+    """Those of a call with these tensors. 0 if autograd, a function mode or the profiler sees it."""
+    if has_torch_function(tensors) or profiler._is_profiler_enabled or dual_level_active():
         return 0
     keys = _C._dispatch_tls_local_include_set().raw_repr() | _AUTOGRAD
     for tensor in tensors:
-        keys |= _C._dispatch_keys(tensor).raw_repr()
+        if tensor is not None:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                return 0
+            keys |= _C._dispatch_keys(tensor).raw_repr()
     return keys
+
+
+def may_differentiate(args: Sequence[Any]) -> bool:
+    return forward_ad._current_level >= 0 or (_any_requires_grad(*args) and torch.is_grad_enabled())
 
 
 def dual_level_active() -> bool:

@@ -36,7 +36,7 @@ def forward(
     exp_max, tile_max = new(*statistic), new(*statistic) if wants_tile_max else None
     if rows:
         kernels[backend].softmax(
-            dtype=dtype,
+            dtype,  # Python passes more than 15 keywords by way of a dict, which is slow.
             rows=rows,
             cols=cols,
             valid_cols=cols if valid_cols is None else valid_cols,
