@@ -1,6 +1,6 @@
 """PyTorch operators for Atlas NPUs and CPUs. Importing the package registers torch.ops.ascend.*."""
 
-from . import _early, _versions, flash_attn, jit, sim  # noqa: F401  (the first two precede torch)
+from . import _versions, flash_attn, jit, sim  # noqa: F401  (the first precedes torch)
 from ._attention.frontends.flex import flex_attention
 from ._attention.frontends.ring import ring_attention
 from ._attention.frontends.sdpa import flash_attention
@@ -29,7 +29,7 @@ from ._sparse.functions import (
 )
 from ._sparse.linear import Sparse4to2Linear
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "SlowPathWarning",

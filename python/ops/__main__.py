@@ -1,4 +1,4 @@
-"""`python -m torch_ascend_ops` describes the installation; `... selftest` also checks it."""
+"""The command `torch-ascend-ops` describes the installation; `... selftest` also checks it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def _main() -> int:
     if sys.argv[1:2] == ["run"]:
         program.run(sys.argv[2:])
     parser = argparse.ArgumentParser(
-        prog="python -m torch_ascend_ops",
+        prog="torch-ascend-ops",
         description="Prints versions, the backends that are built, and why any is missing.",
     )
     parser.add_argument(

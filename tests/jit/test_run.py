@@ -1,8 +1,9 @@
-"""python -m torch_ascend_ops run."""
+"""torch-ascend-ops run."""
 
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -10,16 +11,17 @@ import pytest
 from .conftest import place
 
 PROGRAM = Path(__file__).with_name("program.asc")
+SCRIPT = Path(sysconfig.get_path("scripts"), "torch-ascend-ops")
 
 
-def run(*arguments, python=()):
-    command = [sys.executable, *python, "-m", "torch_ascend_ops", "run", *arguments]
+def run(*arguments, start=(SCRIPT,)):
+    command = [sys.executable, *start, "run", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
 
-@pytest.mark.parametrize("status", [0, 7])
-def test_a_program_runs_and_keeps_its_status(status):
-    done = run("-D", "TERM=100", PROGRAM, "--help", str(status))
+@pytest.mark.parametrize(("status", "start"), [(0, [SCRIPT]), (7, ["-m", "torch_ascend_ops"])])
+def test_a_program_runs_and_keeps_its_status(status, start):
+    done = run("-D", "TERM=100", PROGRAM, "--help", str(status), start=start)
     assert (done.returncode, done.stdout, done.stderr) == (status, 'k<<<1>>>(" 3311\n', "")
 
 
@@ -47,7 +49,7 @@ def test_a_fault_that_the_program_ignores_still_fails_it(fault, status, message)
 
 def test_it_needs_no_torch_and_shows_no_traceback(tmp_path):
     (tmp_path / "broken.asc").write_text("int main() {\n  return typo;\n}\n")
-    done = run("-I", tmp_path, tmp_path / "broken.asc", python=["-X", "importtime"])
+    done = run("-I", tmp_path, tmp_path / "broken.asc", start=["-X", "importtime", SCRIPT])
     assert done.returncode == 1
     assert re.search(r"broken\.asc:2:\d+: error: .*typo", done.stderr)
     assert not re.search(r"\| +torch$|Traceback", done.stderr, re.MULTILINE)

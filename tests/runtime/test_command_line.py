@@ -1,4 +1,4 @@
-"""python -m torch_ascend_ops, and its self-test."""
+"""The command torch-ascend-ops, and its self-test."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from torch_ascend_ops._diagnostics.case import Case
 
 
 def test_the_selftest_passes_on_every_op_and_backend():
-    command = [sys.executable, "-m", "torch_ascend_ops", "selftest"]
+    command = [os.path.join(sysconfig.get_path("scripts"), "torch-ascend-ops"), "selftest"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert torch.__version__ in result.stdout

@@ -1,4 +1,4 @@
-"""`python -m torch_ascend_ops run`: builds a program against the host model, and becomes it."""
+"""`torch-ascend-ops run`: builds a program against the host model, and becomes it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WRAPPED = ("main", "exit", "_exit", "_Exit", "quick_exit")  # See jit/program.h
 
 def run(arguments: Sequence[str]) -> NoReturn:
     parser = argparse.ArgumentParser(
-        prog="python -m torch_ascend_ops run",
+        prog="torch-ascend-ops run",
         description="Builds an Ascend C program against the host model, and runs it. Exits with "
         "the program's status, and never with 0 after a violation.",
     )
