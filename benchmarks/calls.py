@@ -1,15 +1,22 @@
-"""What a call costs: each small op on 8x64 elements, and on a shape that no recent call has had."""
+"""What a call costs: each small op on 8x64 elements in several layouts, and on ever new shapes."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from torch_ascend_ops import flash_attention
 
 from .harness import Case, Contest
+
+Make = Callable[..., Tensor]
 
 ascend = torch.ops.ascend
 _OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
@@ -18,25 +25,45 @@ _OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "pows": (lambda x: ascend.pows(x, 2), lambda x: torch.pow(x, 2)),
     "softmax step": (lambda x: ascend.softmax_flashv2(x), lambda x: torch.softmax(x, -1)),
 }
-_SHAPES = {
-    "8x64": [(8, 64)],
+_INPUTS: dict[str, Callable[[Make], list[Tensor]]] = {
+    "8x64": lambda make: [make(8, 64)],
+    "8x64 of a wider tensor": lambda make: [make(8, 128)[:, :64]],
+    "8x64 transposed": lambda make: [make(64, 8).T],
+    "8x64 with a step": lambda make: [make(8, 128)[:, ::2]],
     # More than any cache of plans holds.
-    "new shapes near 8x64": list(itertools.product(range(2, 15), range(16, 112))),
+    "new shapes near 8x64": lambda make: [make(m, n) for m in range(2, 15) for n in range(16, 112)],
 }
 
 
-def _prepare(op: str, shapes: list[tuple[int, int]], device: torch.device) -> Contest:
-    inputs = [torch.rand(shape).to(device) for shape in shapes]
-    ours, peer = (partial(next, map(call, itertools.cycle(inputs))) for call in _OPS[op])
+def _in_turn(call: Callable[..., Any], inputs: Sequence[Any]) -> Callable[[], Any]:
+    return partial(next, map(call, itertools.cycle(inputs)))
+
+
+def _small_op(op: str, layout: str, device: torch.device) -> Contest:
+    inputs = _INPUTS[layout](lambda *shape: torch.rand(shape).to(device))
+    ours, peer = (_in_turn(call, inputs) for call in _OPS[op])
     return Contest(ours, {"torch": peer}, unchecked=["torch"] if op == "softmax step" else ())
 
 
-CASES = [
-    Case(
-        f"call {op} {name}",
-        partial(_prepare, op, shapes),
-        {"torch": 1 / 5 if len(shapes) == 1 else 1 / 8},
+def _growing_cache(device: torch.device) -> Contest:
+    """A step of SmolLM2-135M's attention, as generation makes it."""
+    query, (key, value) = torch.randn(1, 9, 1, 64), torch.randn(2, 1, 3, 300, 64)
+    caches = [(key[:, :, :n].clone(), value[:, :, :n].clone()) for n in range(100, 300)]
+    random.Random(0).shuffle(caches)  # So that every sample has the same mix of lengths.
+    ours, peer = (
+        _in_turn(
+            lambda cache, attention=attention: attention(query, *cache, enable_gqa=True), caches
+        )
+        for attention in (flash_attention, scaled_dot_product_attention)
     )
-    for op in _OPS
-    for name, shapes in _SHAPES.items()
+    return Contest(ours, {"sdpa": peer})
+
+
+CASES = [
+    *(
+        Case(f"call {op} {layout}", partial(_small_op, op, layout), {"torch": 1 / 5})
+        for op in _OPS
+        for layout in _INPUTS
+    ),
+    Case("call attention, one token and 100 to 300 keys", _growing_cache, {"sdpa": 1}, ("cpu",)),
 ]

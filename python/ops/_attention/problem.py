@@ -51,7 +51,7 @@ class Problem(NamedTuple):
 
     def replace(self, **changes: Any) -> "Problem":
         """`_replace`, which is slower, and which torch 2.7 cannot trace."""
-        values = list(self)
+        values: list[Any] = list(self)
         for name, value in changes.items():
             values[_PLACES[name]] = value
         return Problem(*values)

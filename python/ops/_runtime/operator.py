@@ -74,7 +74,7 @@ class Operator:
         return call if place is None or call[place] else call._replace(**{call._fields[place]: []})
 
     def tensors(self, call: Call) -> tuple[Any, ...]:
-        """What a call, or anything of its form, has in the places of tensors. The list's are last."""
+        """What a call, or anything of its form, has in the places of tensors, the list last."""
         picked = self._pick_tensors(call)
         return picked if self.list_place is None else (*picked, *call[self.list_place])
 

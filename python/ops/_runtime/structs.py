@@ -33,7 +33,8 @@ def by_name(
     lines = [
         f"def {name}({', '.join(parameters)}):",
         *(_read_strides(*field) for field in fields),
-        f"return _use(_pack({', '.join(_values(*field) for field in fields)}), ({''.join(tensors)}))",
+        f"_struct = _pack({', '.join(_values(*field) for field in fields)})",
+        f"return _use(_struct, ({''.join(tensors)}))",
     ]
     layout = "".join(f"{8 * len(letters) * n}s" if n else letters for _, letters, n in fields)
     scope: dict[str, Any] = {"_use": use, "_pack": struct.Struct(layout).pack, "_array": _array}

@@ -53,7 +53,7 @@ _AUTOGRAD = PLAIN_CPU & ~_keys("CPU")
 
 
 def dispatch_keys(tensors: Sequence[Tensor | None]) -> int:
-    """Those of a call with these tensors. 0 if autograd, a function mode or the profiler sees it."""
+    """Those of a call with these tensors, or 0 if autograd, a mode or the profiler sees it."""
     if has_torch_function(tensors) or profiler._is_profiler_enabled or dual_level_active():
         return 0
     keys = _C._dispatch_tls_local_include_set().raw_repr() | _AUTOGRAD
