@@ -32,7 +32,7 @@ struct MaskBlockGrid {
 // Sets p.mask_blocks if the launch pays, and returns the bytes that it then takes at `address`. The
 // choice changes a sequence's bits, so it does not look at the batch.
 inline int64_t PlanMaskBlocks(Problem& p, DeviceAddress address) {
-  if (!p.mask_bytes || !LengthsAreKnown(p)) return 0;
+  if (!p.mask_bytes || p.mask_keys || !LengthsAreKnown(p)) return 0;
   if (p.query_tokens < 2 * kMaskBlockSide || p.key_tokens < 4 * kMaskBlockSide) return 0;
   const MaskBlockGrid grid(p);
   const int64_t plane = grid.rows * grid.cols;

@@ -45,10 +45,10 @@ __aicore__ inline void LoadMatrix(const L1Matrix<T>& to, const GlobalTensor<T>& 
 template <typename T, uint32_t kSlots>
 class L1Ring {
  public:
-  __aicore__ inline L1Ring(AscendC::TPipe& pipe, uint32_t slot_elements)
-      : flags_(pipe),
-        data_(Reserve<TPosition::A1, T>(pipe, kSlots * slot_elements * sizeof(T))),
-        slot_elements_(slot_elements) {}
+  __aicore__ inline L1Ring(AscendC::TPipe& pipe, uint32_t slot_elements, uint32_t slots = kSlots)
+      : flags_(pipe, slots), slot_elements_(slot_elements) {
+    if (slots) data_ = Reserve<TPosition::A1, T>(pipe, slots * slot_elements * sizeof(T));
+  }
 
   __aicore__ inline L1Matrix<T> BeginFill(uint32_t rows) { return At(flags_.BeginFill(), rows); }
   __aicore__ inline void EndFill() { flags_.EndFill(); }
@@ -76,6 +76,11 @@ enum class Form {
 // Any sizes from 1 up. What lies past them in an operand has no effect.
 struct Shape {
   uint32_t m, n, k;
+};
+
+// Which part of a product's depth a call has. Only a result of one tile may come in several.
+struct DepthPart {
+  bool first = true, last = true;
 };
 
 // Rows of a result that lie `pitch` elements apart in global memory.
@@ -121,14 +126,16 @@ class Matmul {
   // `to` has Locate, like EvenRows. Each run of rows is stored by an instruction of its own.
   template <typename Rows>
   __aicore__ inline void StoreProduct(Form form, const Rows& to, const L1Matrix<T>& a,
-                                      const L1Matrix<T>& b, Shape shape) {
+                                      const L1Matrix<T>& b, Shape shape, DepthPart part = {}) {
     for (uint32_t row = 0; row < shape.m; row += kTileSide) {
       for (uint32_t col = 0; col < shape.n; col += kTileSide) {
         const Shape tile{Lesser(shape.m - row, kTileSide), Lesser(shape.n - col, kTileSide),
                          shape.k};
-        const LocalTensor<float> product = c_[products_.BeginFill() * kTileElements];
+        if (part.first) product_slot_ = products_.BeginFill();
+        const LocalTensor<float> product = c_[product_slot_ * kTileElements];
         MultiplyTile(form, product, form == Form::kAtB ? a.From(0, row) : a.From(row),
-                     form == Form::kABt ? b.From(col) : b.From(0, col), tile);
+                     form == Form::kABt ? b.From(col) : b.From(0, col), tile, part.first);
+        if (!part.last) return;
         products_.EndFill();
         products_.BeginUse();
         for (uint32_t done = 0; done < tile.m;) {
@@ -153,7 +160,8 @@ class Matmul {
   static constexpr uint32_t kMinChainedFractals = 10;
 
   __aicore__ inline void MultiplyTile(Form form, const LocalTensor<float>& product,
-                                      const L1Matrix<T>& a, const L1Matrix<T>& b, Shape tile) {
+                                      const L1Matrix<T>& a, const L1Matrix<T>& b, Shape tile,
+                                      bool clears) {
     const uint32_t m_fractals = DivideUp(tile.m, kFractalRows);
     const uint32_t n_fractals = DivideUp(tile.n, kFractalRows);
     const uint32_t step = kTileFractals / Greater(m_fractals, n_fractals) * kFractalRows;
@@ -173,7 +181,7 @@ class Matmul {
       mmad.m = Greater<uint32_t>(tile.m, 2);  // With 1, the cube would read A as a flat vector.
       mmad.n = tile.n;
       mmad.k = depth;
-      mmad.cmatrixInitVal = at == 0;
+      mmad.cmatrixInitVal = clears && at == 0;
       AscendC::Mmad(product, a_[slot], b_[slot], mmad);
       if ((tile.m / kFractalRows) * (tile.n / kFractalRows) < kMinChainedFractals) {
         AscendC::PipeBarrier<PIPE_M>();
@@ -216,6 +224,7 @@ class Matmul {
   Slots<HardEvent::M_FIX, HardEvent::FIX_M> products_;
   LocalTensor<T> a_, b_;
   LocalTensor<float> c_;
+  uint32_t product_slot_ = 0;
 };
 
 }  // namespace ascend_ops::attention

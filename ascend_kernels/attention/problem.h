@@ -21,6 +21,7 @@ struct Problem {
   DeviceAddress query_bounds, key_bounds, key_begins, key_ends, block_table, sinks;
   uint32_t width, value_width;
   uint32_t mask_bytes;  // Of an element: 0 without a mask, 1 if boolean, else that of its type.
+  uint32_t mask_keys;
   uint32_t align_ends;
   float scale, softcap;
   float scale_over_cap;                       // 0 without a soft cap.
@@ -37,8 +38,9 @@ inline int64_t CheckProblem(const AttentionProblem& problem) {
   if (problem.dtype != kFloat16 && problem.dtype != kBfloat16) {
     return Fail("attention on Ascend takes float16 or bfloat16");
   }
-  if (Greater(problem.width, problem.value_width) > kMaxAscendAttentionWidth) {
-    return Fail("attention on Ascend takes widths up to %d", kMaxAscendAttentionWidth);
+  if (problem.width > kMaxAscendKeyWidth || problem.value_width > kMaxAscendValueWidth) {
+    return Fail("attention on Ascend takes keys up to %d wide, and values up to %d",
+                kMaxAscendKeyWidth, kMaxAscendValueWidth);
   }
   return kDone;
 }
@@ -70,6 +72,7 @@ inline Problem MakeProblem(const AttentionProblem& given, bool with_gradient_ste
   p.width = static_cast<uint32_t>(given.width);
   p.value_width = static_cast<uint32_t>(given.value_width);
   if (given.mask.data) p.mask_bytes = DtypeBytes(given.mask_dtype);
+  p.mask_keys = static_cast<uint32_t>(given.mask_keys);
   p.align_ends = given.align_ends != 0;
   p.scale = static_cast<float>(given.scale);
   if (given.softcap > 0) {

@@ -76,6 +76,15 @@ class Scores {
     }
   }
 
+  // Whether Bias may change any score of these queries and keys.
+  __aicore__ inline bool Biases(const Sequence& sequence, const Range& queries,
+                                const Range& keys) const {
+    return p_.program.gradient.end > 0 || p_.blocks.states.address ||
+           (p_.mask_bytes && (!p_.mask_keys || keys.end > sequence.keys - p_.mask_keys)) ||
+           keys.end - 1 - queries.begin - sequence.shift > p_.max_diagonal ||
+           keys.begin - (queries.end - 1) - sequence.shift < p_.min_diagonal;
+  }
+
   // All that comes after Scale. A hidden score becomes -inf, even if it was NaN. This holds a copy
   // of the interpreter, so a kernel should call it in one place.
   __aicore__ inline void Bias(const LocalTensor<float>& x, const Sequence& sequence,
@@ -183,6 +192,7 @@ class Scores {
   }
 
   __aicore__ inline bool MaskMatters(const Sequence& sequence, const ScoreTile& tile) const {
+    if (p_.mask_keys) return tile.key + tile.keys > sequence.keys - p_.mask_keys;
     if (!tile.spans) return StatesOf(p_.mask_blocks, sequence, tile) != kAllFull;
     for (uint32_t i = 0; i < tile.span_count; ++i) {
       if (tile.spans[i].mask_blocks != kAllFull) return true;
@@ -190,13 +200,11 @@ class Scores {
     return false;
   }
 
-  __aicore__ inline void ApplyMask(const LocalTensor<float>& x, const Sequence& sequence,
-                                   const ScoreTile& tile) {
-    if (!MaskMatters(sequence, tile)) return;
-    const uint32_t count = tile.Floats(), bytes = p_.mask_bytes, line_bytes = tile.pitch * bytes;
-    const int64_t first = sequence.first_slot + RowOffset(p_.mask, sequence.query_batch, tile.head,
-                                                          sequence.first_query + tile.query);
-    LocalTensor<uint8_t> mask = masks_.template AllocTensor<uint8_t>();
+  // Lays the mask's bytes out like the tile.
+  __aicore__ inline void LoadMask(LocalTensor<uint8_t>& mask, int64_t row, const Sequence& sequence,
+                                  const ScoreTile& tile) {
+    const uint32_t bytes = p_.mask_bytes, line_bytes = tile.pitch * bytes;
+    const int64_t first = row + sequence.first_slot;
     const bool one_row = p_.mask.token_stride == 0;  // As in a mask of padded keys.
     for (uint32_t i = 0; i < tile.span_count; ++i) {
       const KeySpan span = tile.Span(i);
@@ -209,6 +217,40 @@ class Scores {
       const uint32_t words = line_bytes / sizeof(int32_t);
       const LocalTensor<int32_t> line = mask.ReinterpretCast<int32_t>();
       CopyLines<int32_t>({line[words], words}, {line, 0}, tile.rows - 1, words);
+    }
+  }
+
+  // The same for a mask of the last keys, with ones before them. A load starts on a block, so it
+  // pads its rows on the left.
+  __aicore__ inline void LoadMaskOfLastKeys(LocalTensor<uint8_t>& mask, int64_t row,
+                                            const Sequence& sequence, const ScoreTile& tile) {
+    const int64_t start =
+        sequence.keys - p_.mask_keys - tile.key;  // The mask's column in the tile.
+    const uint32_t before = Greater<int64_t>(start, 0), cols = tile.keys - before;
+    const uint32_t padding = before % kBlockBytes, filled = before - padding;
+    const AscendC::DataCopyExtParams copy(
+        tile.rows, cols, p_.mask_keys - cols,
+        tile.pitch / kBlockBytes - DivideUp(padding + cols, kBlockBytes), 0);
+    AscendC::DataCopyPad(mask[filled], ArrayAt<uint8_t>(p_.mask.address)[row + before - start],
+                         copy, AscendC::DataCopyPadExtParams<uint8_t>(true, padding, 0, 1));
+    masks_.EnQue(mask);
+    mask = masks_.template DeQue<uint8_t>();
+    constexpr uint32_t kWord = sizeof(int32_t);
+    FillColumns<int32_t>({mask.ReinterpretCast<int32_t>(), tile.pitch / kWord}, tile.rows, 0,
+                         filled / kWord, 0x01010101);
+  }
+
+  __aicore__ inline void ApplyMask(const LocalTensor<float>& x, const Sequence& sequence,
+                                   const ScoreTile& tile) {
+    if (!MaskMatters(sequence, tile)) return;
+    const uint32_t count = tile.Floats(), bytes = p_.mask_bytes;
+    const int64_t row =
+        RowOffset(p_.mask, sequence.query_batch, tile.head, sequence.first_query + tile.query);
+    LocalTensor<uint8_t> mask = masks_.template AllocTensor<uint8_t>();
+    if (p_.mask_keys) {
+      LoadMaskOfLastKeys(mask, row, sequence, tile);
+    } else {
+      LoadMask(mask, row, sequence, tile);
     }
     if (bytes == 1) {
       const LocalTensor<half> set = scratch_.work.ReinterpretCast<half>();

@@ -98,15 +98,45 @@ struct KeyRun {
   uint32_t keys;
 };
 
+// A slot's entry in its row of the block table, and its token in that page.
+struct PagePlace {
+  uint32_t entry, token;
+};
+
+// Slots fit 32 bits, and the scalar unit divides those faster.
+__aicore__ inline PagePlace PlaceOfSlot(const Problem& p, uint32_t slot) {
+  const uint32_t page_tokens = p.key_tokens, entry = slot / page_tokens;
+  return {entry, slot - entry * page_tokens};
+}
+
+// Yields the runs of a sequence's keys from `key` on.
+class KeyRuns {
+ public:
+  __aicore__ inline KeyRuns(const Problem& p, const Sequence& sequence, int64_t key)
+      : p_(p), index_(sequence.index), place_{0, static_cast<uint32_t>(sequence.first_slot + key)} {
+    if (p.block_table) place_ = PlaceOfSlot(p, place_.token);
+  }
+
+  // Takes `most` keys, or the rest of a page if that is less. Only then may another run follow.
+  __aicore__ inline KeyRun Next(uint32_t most) {
+    const PagePlace place = place_;
+    if (!p_.block_table) return {p_.key_bounds ? 0 : index_, place.token, most};
+    place_ = {place.entry + 1, 0};
+    const int64_t page = ReadIndex(p_.block_table, index_ * p_.table_width + place.entry);
+    return {page >= 0 && page < p_.key_batch ? page : -1, place.token,
+            Lesser<uint32_t>(most, p_.key_tokens - place.token)};
+  }
+
+ private:
+  const Problem& p_;
+  int64_t index_;
+  PagePlace place_;
+};
+
 // The run that starts at `key`, of at most `most` keys.
 __aicore__ inline KeyRun LocateKeys(const Problem& p, const Sequence& sequence, int64_t key,
                                     uint32_t most) {
-  const int64_t slot = sequence.first_slot + key;
-  if (!p.block_table) return {p.key_bounds ? 0 : sequence.index, slot, most};
-  const int64_t entry = slot / p.key_tokens, token = slot - entry * p.key_tokens;
-  const int64_t page = ReadIndex(p.block_table, sequence.index * p.table_width + entry);
-  return {page >= 0 && page < p.key_batch ? page : -1, token,
-          static_cast<uint32_t>(Lesser<int64_t>(most, p.key_tokens - token))};
+  return KeyRuns(p, sequence, key).Next(most);
 }
 
 // The elements of the block table that hold `keys` of the sequence.
@@ -114,8 +144,8 @@ __aicore__ inline Range TableEntries(const Problem& p, const Sequence& sequence,
                                      const Range& keys) {
   if (!p.block_table || IsEmpty(keys)) return {0, 0};
   const int64_t row = sequence.index * p.table_width;
-  return {row + (sequence.first_slot + keys.begin) / p.key_tokens,
-          row + DivideUp(sequence.first_slot + keys.end, p.key_tokens)};
+  return {row + PlaceOfSlot(p, sequence.first_slot + keys.begin).entry,
+          row + PlaceOfSlot(p, sequence.first_slot + keys.end - 1).entry + 1};
 }
 
 // A sequence with a missing page is bad too. The walk leaves this to the cores that work on it,

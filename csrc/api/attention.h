@@ -5,7 +5,8 @@
 
 enum AttentionLimits {
   kMaxAttentionTokens = 1 << 30,  // Of query_tokens, and of a batch entry's or a table row's slots.
-  kMaxAscendAttentionWidth = 256,
+  kMaxAscendKeyWidth = 576,
+  kMaxAscendValueWidth = 512,
 };
 
 enum AttentionBlockState { kHiddenBlock = 0, kPartialBlock = 1, kFullBlock = 2 };
@@ -69,8 +70,8 @@ typedef struct {
   int64_t query_tokens;
   int64_t key_batch;
   int64_t key_tokens;
-  int64_t width;  // Both are at most kMaxAscendAttentionWidth on sim and npu.
-  int64_t value_width;
+  int64_t width;        // At most kMaxAscendKeyWidth on sim and npu.
+  int64_t value_width;  // At most kMaxAscendValueWidth there.
 
   AttentionTensor query;  // [sequences, or 1 if packed, heads, query_tokens, width]
   AttentionTensor key;    // [key_batch, key_heads, key_tokens, width]
@@ -94,6 +95,10 @@ typedef struct {
   // Null data, or indexed by the query's batch entry, head and token, and the key's slot.
   AttentionTensor mask;
   int64_t mask_dtype;  // kBool, which is a byte, or kFloat32 or dtype.
+  // 0, or the number of the mask's columns if they stand for each sequence's last keys instead of
+  // the slots. It then hides no earlier key. Only the forward on sim and npu takes such a mask,
+  // which is kBool, has its rows one after another, and comes without blocks.
+  int64_t mask_keys;
 
   // Null data, or an AttentionBlockState byte for each block of block_queries x block_keys scores,
   // indexed like the mask. Any other byte means partial. There are no bounds, begins, ends or

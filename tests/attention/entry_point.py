@@ -70,6 +70,7 @@ def problem_fields(backend, device, problem, gradient_steps=()):
         "max_diagonal": p.get("max_diagonal", 2**40),
         "mask": _broadcast(p.get("mask"), 3),
         "mask_dtype": DTYPE_CODES[p.get("mask", query).dtype],
+        "mask_keys": 0,
         "blocks": None if states is None else _broadcast(states.to(device), 3),
         "block_queries": block_queries,
         "block_keys": block_keys,

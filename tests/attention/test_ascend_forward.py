@@ -25,7 +25,7 @@ def make(q_lens, k_lens, **options):
 def check(problem, device="cpu"):
     with sim.record() as launches:
         check_problem(problem, device, gradients=())
-    assert str(device) != "cpu" or launches[0].kernel == "attention"
+    assert str(device) != "cpu" or "attention" in [each.kernel for each in launches]
     return launches
 
 
@@ -38,12 +38,23 @@ def with_everything(q_len, k_len, mask_dtype, **options):
 
 
 def paired(**options):
-    """More panels than cores, so that two share each task."""
+    """More panels than cores, so that several share each task."""
     return make([300], [700], heads=10, key_heads=10, **options)
 
 
 def decoding(k_lens, **options):
     return make([1] * len(k_lens), k_lens, **{"heads": 4, "keys": "paged", **options})
+
+
+def with_latents(problem, value_width=512):
+    return problem | {"value": problem["key"][..., :value_width]}
+
+
+def rising(problem):
+    """From slab to slab, some rows' scores fall, some grow by less than the slack, some by more."""
+    queries, keys = problem["query"].size(2), problem["key"].size(2)
+    growth = torch.linspace(-3, 30, queries)[:, None] * (torch.arange(keys) // 128 / 4)
+    return problem | {"mask": growth[None, None]}
 
 
 BRANCHES = {
@@ -53,24 +64,43 @@ BRANCHES = {
     ),
     "a pair of which one sees nothing": lambda: paired(max_diagonal=-200),
     "a pair of two heads": lambda: make([130], [520], heads=16, key_heads=4, width=8),
-    "more steps than slots": lambda: make([70], [2100], dtype=torch.bfloat16),
+    "four panels, of which two see the last slab": lambda: make(
+        [512], [1800], heads=24, key_heads=24, width=1, max_diagonal=1280
+    ),
+    "more steps than slots": lambda: make(
+        [40], [2100], key_heads=25, heads=25, dtype=torch.bfloat16
+    ),
     "whole tiles of width 128": lambda: make([128], [1024], heads=1, width=128),
-    "the widest": lambda: make([129], [300], heads=1, width=256),
+    "the widest with long steps": lambda: make([129], [300], heads=1, width=320),
+    "the widest": lambda: make([129], [300], heads=1, width=576, value_width=512),
+    "latents in two slots": lambda: with_latents(decoding([520, 3], heads=128, width=576)),
+    "latents in three slots, on splits": lambda: with_latents(
+        make([2], [1100], width=500, **CAUSAL), 300
+    ),
     "wide keys and narrow values": lambda: make([40], [530], width=192, value_width=72),
     "heads packed with several queries": lambda: make([3], [90], heads=50, sinks=torch.randn(50)),
     "a boolean mask and all else": lambda: with_everything(100, 600, torch.bool),
-    "a 16-bit mask, on the widest": lambda: with_everything(70, 300, torch.float16, width=256),
+    "a 16-bit mask, on the widest": lambda: with_everything(70, 300, torch.float16, width=512),
     "one row of mask for all queries": lambda: make(
         [37], [601], mask=torch.rand(1, 1, 1, 601) < 0.5
     ),
     "a float mask, on splits": lambda: with_everything(5, 2100, torch.float32),
-    "as many splits as there can be": lambda: decoding([32_768, 1025, 7], page=128, width=8),
+    "as many splits as there can be": lambda: decoding(
+        [32_768, 1025, 7], page=128, width=8, key_heads=2
+    ),
     "splits of several slabs": lambda: make([16], [5000], value_width=136),
+    "splits of several panels, some blind": lambda: make(
+        [150], [2300], width=8, min_diagonal=-2000, max_diagonal=-900, align_ends=True
+    ),
+    "splits merged a strip at a time": lambda: decoding([9000], width=8, value_width=500),
     "splits within a window": lambda: decoding([3000], min_diagonal=-1500, **CAUSAL),
     "splits among packed prefills": lambda: make(
         [2, 0, 140, 1], [2500, 9, 1100, 1300], queries="packed", keys="packed", **CAUSAL
     ),
     "a group larger than a panel, on splits": lambda: make([1], [1100], heads=130, width=8),
+    "scores that rise, in one panel": lambda: rising(make([100], [1000], sinks=torch.randn(2))),
+    "scores that rise, in pairs of panels": lambda: rising(paired()),
+    "scores that rise, on latents": lambda: rising(with_latents(make([3], [700], width=576))),
     "pages that no slab ends on": lambda: make([20, 20], [700, 60], keys="paged", page=7),
 }
 
@@ -214,7 +244,7 @@ def check_bits_of_each_sequence_alone(q_lens, k_lens, **options):
 
 @on_the_model
 def test_bits_depend_neither_on_the_batch_nor_on_the_cores(backend):
-    check_bits_of_each_sequence_alone([1, 4, 40, 2], [5000, 9000, 1500, 100])
+    check_bits_of_each_sequence_alone([1, 4, 140, 2], [5000, 9000, 2500, 100])
     # Together these are worked on in pairs of panels, and alone they are not.
     check_bits_of_each_sequence_alone([260] * 4, [700] * 4, heads=4, width=8, min_diagonal=-301)
 
@@ -223,6 +253,21 @@ def test_bits_depend_neither_on_the_batch_nor_on_the_cores(backend):
 def test_one_long_cache_fills_every_core(backend):
     attention, merge = check(decoding([24 * 1024], page=256, width=8))
     assert (attention.cores, merge.kernel) == (24 + 48, "attention_merge")
+
+
+@on_the_model
+def test_latents_are_read_once_and_give_the_bits_of_two_caches(backend):
+    shared = with_latents(make([1], [640], width=576))
+    with sim.record() as launches:
+        one, two = fused(shared), fused(shared | {"value": shared["value"].clone()})
+    assert launches[1].gm_read_bytes - launches[0].gm_read_bytes == shared["value"].nbytes
+    torch.testing.assert_close(one, two, rtol=0, atol=0)
+
+
+@on_the_model
+def test_totals_are_added_to_in_a_fixed_order(backend):
+    (kernel,) = check(make([20], [1000], width=256))
+    assert kernel.unordered_atomics == 0
 
 
 @on_the_model
@@ -276,17 +321,31 @@ MUTANTS = {
         lambda: check_bad_index("sim", "cpu", "block_table", (1, 9), WILD),
         violation("global-bounds"),
     ),
-    "every split counts the sink": (
+    "a total is rescaled before the cube has added to it": (
         "attention/forward/vector.h",
-        " || step.task->split > 0",
+        "      AwaitTotals(begun_by_panel_[step.panel]);\n",
+        "",
+        lambda: check(BRANCHES["scores that rise, in one panel"]()),
+        violation("(race|uninitialised)"),
+    ),
+    "a shift never rises": (
+        "attention/forward/softmax.h",
+        "kShiftSlack = 5;",
+        "kShiftSlack = 50;",
+        lambda: check(BRANCHES["scores that rise, in one panel"]()),
+        WRONG_VALUE,
+    ),
+    "every split counts the sink": (
+        "attention/forward/finish.h",
+        " && task.split == 0",
         "",
         lambda: check(decoding([2100], sinks=torch.full((4,), 8.0))),
         WRONG_VALUE,
     ),
     "slabs start where a task's keys do": (
         "attention/forward/walk.h",
-        "keys_.begin - (keys_.begin - task_->keys.begin) % t_.step_keys",
-        "keys_.begin",
+        "static_cast<uint32_t>(keys_.begin - task_->keys.begin) % t_.step_keys",
+        "0",
         lambda: check_bits_of_each_sequence_alone(
             [260] * 4, [900] * 4, heads=3, key_heads=3, width=8, min_diagonal=-601
         ),

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from tests.support.mutants import WRONG_VALUE, assert_caught
 from torch_ascend_ops import sim
 
 from .entry_point import FULL, HIDDEN, IMMEDIATE, OPCODES, PARTIAL, check, launch, operand_shapes
@@ -299,7 +298,7 @@ def test_dropout(backend, device, layout):
 @on_ascend
 @pytest.mark.parametrize("keys", [70, 2100])
 def test_the_sums_say_what_a_huge_lse_has_lost(backend, device, keys):
-    """Every score rounds to the mask's value, so the weights are equal, across uneven splits too."""
+    """Every score rounds to the mask's value, so the weights are equal, across splits too."""
     problem = make([2], [keys], heads=1, mask=torch.full((1, 1, 2, keys), -1e30))
     problem["mask"][0, 0, 1] = -math.inf
     out, lse, largest, sums = (t[0, 0] for t in launch(backend, device, problem, statistics=True))

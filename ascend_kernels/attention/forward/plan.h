@@ -1,6 +1,8 @@
 // Host side: the forward's tiles, cores and workspace, from shapes alone.
 #pragma once
 
+#include "attention/forward/cube.h"
+#include "attention/forward/merge.h"
 #include "attention/forward/vector.h"
 #include "attention/mask_blocks.h"
 
@@ -9,36 +11,83 @@ namespace ascend_ops::attention::forward {
 struct Plan {
   Tiling tiling;
   int64_t cube_cores;
+  int64_t merge_cores;  // 0 if the shapes rule out a split.
   int64_t workspace_bytes;
 };
 
-// The most splits that a sequence can have.
-inline int64_t MostSplits(const Problem& p) {
-  if (!p.query_bounds && 2 * p.query_tokens > kMaxPartials) return 1;
-  return Lesser(kMaxPartials, DivideUp(p.table_width * p.key_tokens, kLeastSplitKeys));
+// A guess at every sequence: packed ones are equally long, and all slots hold keys.
+struct LikelySequence {
+  explicit LikelySequence(const Tiling& t) {
+    const Problem& p = t.problem;
+    queries = DivideUp(p.query_tokens, p.query_bounds ? p.sequences : 1);
+    const int64_t keys = DivideUp(p.table_width * p.key_tokens, p.key_bounds ? p.sequences : 1);
+    splits = DivideUp(keys, SplitKeys(t, queries, keys));
+    panels = PanelGrid(p.group, queries).Panels();
+  }
+
+  int64_t queries, splits, panels;
+};
+
+// As in MLA's cache of latents.
+inline bool ValuesAreKeys(const Problem& p) {
+  const Operand &key = p.key, &value = p.value;
+  return key.address == value.address && p.value_width <= p.width && !p.key_transposed &&
+         !p.value_transposed && key.token_stride == value.token_stride &&
+         (p.key_heads == 1 || key.head_stride == value.head_stride) &&
+         (p.key_batch == 1 || key.batch_stride == value.batch_stride);
 }
 
-// The most that all sequences' queries times splits can come to.
-inline int64_t MostPartials(const Problem& p) {
-  const int64_t splits = MostSplits(p), queries = Lesser(p.query_tokens, kMaxPartials / 2);
-  if (splits == 1) return 0;
-  const int64_t sequences = p.query_bounds ? Lesser(p.sequences, p.query_tokens) : p.sequences;
-  const int64_t most = sequences * Lesser(kMaxPartials, queries * splits);
-  // Packed keys are shared out among the sequences, and only the last split of each is short.
-  return p.key_bounds ? Lesser(most, 2 * (p.key_tokens / kLeastSplitKeys) * queries) : most;
+// More panels in a task save traffic, but fill the cores less evenly.
+inline uint32_t BestPanels(const Tiling& t, int64_t cores) {
+  const Problem& p = t.problem;
+  if (UsesSpans(p) || t.values_in_keys) return 1;
+  const LikelySequence likely(t);
+  const int64_t groups = p.sequences * p.key_heads * (LengthsAreKnown(p) ? likely.splits : 1);
+  // Under a causal mask tasks differ in length, and only a round there and back evens them out.
+  const bool uneven = p.max_diagonal < p.key_tokens && 4 * likely.queries > p.key_tokens;
+  const auto traffic = [&](int64_t panels) {
+    const int64_t tasks = groups * DivideUp(likely.panels, panels);
+    const int64_t rounds = RoundUp(DivideUp(tasks, cores), uneven ? 2 : 1);
+    // For a key: each score is moved twice as float and twice in 16 bits.
+    return rounds * (Lesser(panels, likely.panels) * t.panel_rows * 12 +
+                     (p.width + p.value_width) * sizeof(half));
+  };
+  uint32_t best = 1;
+  for (Tiling more = t; ++more.panels <= kMaxPanels && FitsL1(more);) {
+    if (traffic(more.panels) < traffic(best)) best = more.panels;
+  }
+  return best;
 }
 
-// A guess at the number of tasks, which takes packed sequences to be equally long.
-inline int64_t LikelyTasks(const Problem& p, int64_t panels) {
-  const int64_t queries = p.query_bounds ? DivideUp(p.query_tokens, p.sequences) : p.query_tokens;
-  const PanelGrid grid(p.group, queries);
-  const int64_t splits = 2 * queries > kMaxPartials ? 1 : MostSplits(p);
-  return p.sequences * p.key_heads * splits * DivideUp(grid.across * grid.down, panels);
+// The step's length changes a sequence's bits, so it follows from the widths alone.
+inline void FitCubeCore(Tiling& t, int64_t cores) {
+  const Problem& p = t.problem;
+  t.panel_rows = kPanelRows;
+  t.panels = t.probability_slots = 1;
+  t.key_slots = kMaxKeyParts;
+  t.lag = kMaxLag;
+  t.step_keys = Greater(p.width, p.value_width) <= 128 ? 512 : 256;
+  const bool wide = !FitsL1(t);
+  t.panel_rows = Lesser<int64_t>(kPanelRows, p.group * p.query_tokens);
+  if (wide) {
+    t.step_keys = 128;
+    t.values_in_keys = ValuesAreKeys(p);
+    if (t.values_in_keys) t.lag = 1;  // A slab then stays from its step's beginning to its end.
+    for (t.key_slots = t.values_in_keys ? kMaxKeySlots : 2; !FitsL1(t);) --t.key_slots;
+  }
+  t.panels = BestPanels(t, cores);
+  t.probability_slots = 2;
+  if (!FitsL1(t)) t.probability_slots = 1;
 }
 
-// Two panels in a task save a ninth of the traffic, but fill the cores less evenly.
-inline bool PairsPay(const Problem& p, int64_t cores) {
-  return 2 * 8 * DivideUp(LikelyTasks(p, 2), cores) < 9 * DivideUp(LikelyTasks(p, 1), cores);
+// Cores start one after another, so a short merge is quicker on a few.
+inline int64_t MergeCores(const Tiling& t, int64_t cores) {
+  constexpr int64_t kFloatsInAStart = 2048;
+  const LikelySequence likely(t);
+  const int64_t rows = t.problem.sequences * t.problem.heads * likely.queries;
+  const int64_t floats = rows * Greater<int64_t>(likely.splits, 8) * t.value_pitch;
+  const auto pays = [&](int64_t n) { return n * (n - 1) * kFloatsInAStart <= 2 * floats; };
+  return t.partial_rows ? LargestThatFits(cores, pays) : 0;
 }
 
 // In whole cycles of the bank groups, so that what follows stays half a cycle off the inputs.
@@ -46,23 +95,20 @@ inline uint32_t ScratchBytes(const Tiling& t) {
   uint32_t bytes = 2 * kSpreadFloats * sizeof(float);
   for (uint32_t pitch = kRepeatFloats; pitch <= t.step_keys; pitch += kRepeatFloats) {
     const TileShape tile{ChunkRows(t.tile_floats, pitch), pitch, pitch, TileLayout::kNd};
-    bytes = Greater(bytes, SoftmaxScratchBytes(MakeSoftmaxTiling(tile, sizeof(float))));
+    bytes = Greater(bytes, RowScratchFloats(tile) * uint32_t{sizeof(float)});
   }
   return RoundUp(bytes, kBankCycleFloats * sizeof(float));
 }
 
-// Every instruction has a start-up, so large tiles and passes count for more than a second buffer
-// for the outputs, or a second panel.
+// Every instruction has a start-up, so large tiles and passes count for more than a second slot
+// for the results.
 inline bool FitVectorCore(Tiling& t, int64_t ub_bytes) {
-  const uint32_t most_panels = t.panels;
   for (t.pass_floats = kMaxTileFloats; t.pass_floats >= t.step_keys; t.pass_floats /= 2) {
     const uint32_t least_tile = Greater(t.pass_floats, kBlockFloats * t.step_keys);
     for (t.tile_floats = kMaxTileFloats; t.tile_floats >= least_tile; t.tile_floats /= 2) {
       t.scratch_bytes = ScratchBytes(t);
-      for (t.panels = most_panels; t.panels > 0; --t.panels) {
-        for (t.output_buffers = 2; t.output_buffers > 0; --t.output_buffers) {
-          if (VectorCoreBytes(t) <= ub_bytes) return true;
-        }
+      for (t.result_slots = 2; t.result_slots > 0; --t.result_slots) {
+        if (VectorCoreBytes(t) <= ub_bytes) return true;
       }
     }
   }
@@ -79,9 +125,9 @@ inline void LayOutWorkspace(Plan& plan, DeviceAddress workspace) {
     return part;
   };
   t.products = take(plan.cube_cores * kSlots * t.panel_rows * t.step_keys);
-  t.outputs = take(plan.cube_cores * kSlots * t.panel_rows * t.value_pitch);
-  t.partial_out = take(PartialRows(t) * t.value_pitch);
-  t.partial_softmax = take(2 * PartialRows(t));
+  t.totals = take(plan.cube_cores * kSlots * t.panels * t.panel_rows * t.value_pitch);
+  t.partial_out = take(t.partial_rows * t.value_pitch);
+  t.partial_softmax = take(2 * t.partial_rows);
   plan.workspace_bytes = next - workspace;
 }
 
@@ -97,17 +143,20 @@ inline bool MakePlan(const AttentionArgs& args, const AscendOpsDevice& device,
   t.statistics[kMaxScore] = AddressOf(args.max_scores);
   t.statistics[kWeightSum] = AddressOf(args.weight_sums);
   t.statistic_count = args.max_scores ? uint32_t{kStatistics} : 1;
-  t.partials = MostPartials(p);
-  t.panel_rows = Lesser<int64_t>(kPanelRows, p.group * p.query_tokens);
-  t.step_keys = Greater(p.width, p.value_width) <= 128 ? 512 : 256;  // 128 KiB of L1.
   t.value_pitch = RoundUp(p.value_width, kFractalCols);
+  t.partial_rows = MostPartialRows(t);
   const int64_t head_bytes = p.table_width * p.key_tokens * (p.width + p.value_width) * 2;
   t.band_heads = Lesser(p.key_heads, Greater<int64_t>(device.l2_bytes / 4 / head_bytes, 1));
-
-  t.panels = t.value_pitch <= 128 && !UsesSpans(p) && PairsPay(p, device.cube_cores) ? 2 : 1;
+  FitCubeCore(t, device.cube_cores);
   if (!FitVectorCore(t, UsableUbBytes(device))) return false;
-  plan.cube_cores =
-      p.query_bounds ? device.cube_cores : Lesser(device.cube_cores, LikelyTasks(p, t.panels));
+  const LikelySequence likely(t);
+  // Fewer keys than there are slots can make more splits.
+  const int64_t splits = LengthsAreKnown(p) || !t.partial_rows
+                             ? likely.splits
+                             : DivideUp(p.table_width * p.key_tokens, kShortKeys);
+  const int64_t tasks = p.sequences * p.key_heads * splits * DivideUp(likely.panels, t.panels);
+  plan.cube_cores = p.query_bounds ? device.cube_cores : Lesser(device.cube_cores, tasks);
+  plan.merge_cores = MergeCores(t, device.cores);
   LayOutWorkspace(plan, workspace);
   return true;
 }

@@ -53,10 +53,13 @@ template <typename T>
 __aicore__ inline void StoreOut(const Tiling& t, const Sequence& sequence, HeadRuns runs,
                                 const LocalTensor<T>& out, uint32_t pitch, uint32_t col,
                                 uint32_t cols) {
+  const bool by_head = runs.QueriesOfHead() == 1;  // One store then takes a row of every head.
   for (; !runs.Done(); runs.Next()) {
     const int64_t token = sequence.first_query + runs.Query();
     Store(RowOf<T>(t.out, sequence.query_batch, runs.Head(), token)[col], out[runs.Row() * pitch],
-          {runs.Rows(), cols, t.out.token_stride, pitch});
+          {by_head ? runs.AllRows() : runs.Rows(), cols,
+           by_head ? t.out.head_stride : t.out.token_stride, pitch});
+    if (by_head) return;
   }
 }
 

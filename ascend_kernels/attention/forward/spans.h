@@ -77,7 +77,7 @@ class SpanWalk {
   // The pages of a transposed cache become columns in L1, and each must start a multiple of 16 in.
   // Where the next would not, the step ends with this one.
   __aicore__ inline uint32_t TakePages(Spans& spans) {
-    const int64_t in_page = p_.key_tokens - (first_slot_ + left_.begin) % p_.key_tokens;
+    const int64_t in_page = p_.key_tokens - PlaceOfSlot(p_, first_slot_ + left_.begin).token;
     const bool aligned = (in_page | p_.key_tokens) % kFractalCols == 0;
     const int64_t most = aligned ? t_.step_keys : Lesser<int64_t>(in_page, t_.step_keys);
     const uint16_t keys = Lesser(most, Length(left_));

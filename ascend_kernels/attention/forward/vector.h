@@ -1,22 +1,16 @@
 // A vector core's part of the forward, on half of each panel's rows. A step begins with the online
-// softmax of its products, and ends by taking its outputs into the running ones.
+// softmax of its products. A panel's last step ends by turning its total into out.
 #pragma once
 
 #include "attention/dropout.h"
 #include "attention/forward/finish.h"
 #include "attention/scores.h"
-#include "common/slots.h"
 
 namespace ascend_ops::attention::forward {
 
-// Columns of kCoreRows floats. A step's end reads what its beginning wrote, while up to kLag later
-// steps, of as many tasks, have begun.
-constexpr uint32_t kStateColumns = 2 * kSlots * kMaxPanels + kSlots + 1;
-
 inline int64_t VectorCoreBytes(const Tiling& t) {
-  const int64_t floats = 2 * t.tile_floats + t.output_buffers * t.tile_floats / 2 +
-                         t.panels * kCoreRows * t.value_pitch + kStateColumns * kCoreRows +
-                         t.statistic_count * kSpreadFloats + kRepeatFloats;
+  const int64_t floats = 2 * t.tile_floats + t.result_slots * t.tile_floats / 2 + kRepeatFloats +
+                         OnlineSoftmax::Floats(t.panels) + Finisher::Floats(t);
   return floats * sizeof(float) + t.scratch_bytes + DropoutBytes(t.problem, t.tile_floats) +
          ScoresBytes(t.problem, t.tile_floats, t.pass_floats);
 }
@@ -24,91 +18,82 @@ inline int64_t VectorCoreBytes(const Tiling& t) {
 template <typename T>
 class VectorCore {
  public:
+  // The inputs come first and so have a bank of UB to themselves, and the scratch lies half a cycle
+  // of bank groups off them. Either saves a cycle on every repeat that touches both.
   __aicore__ inline VectorCore(const Tiling& tiling, AscendC::TPipe& pipe)
       : t_(tiling),
         p_(tiling.problem),
         core_(AscendC::GetBlockIdx() / 2),
         half_(AscendC::GetSubBlockIdx()),
-        totals_(ReserveTiles(pipe)),
-        state_(Floats(pipe, kStateColumns * kCoreRows)),
-        scratch_(Floats(pipe, t_.scratch_bytes / sizeof(float))),
+        inputs_(pipe, 2, t_.tile_floats),
+        results_(pipe, t_.result_slots, t_.tile_floats / 2),
+        scratch_(Reserve<TPosition::VECCALC, float>(
+            pipe, kRepeatFloats * sizeof(float) + t_.scratch_bytes)[kRepeatFloats]),
+        softmax_(t_, pipe, scratch_),
         scores_(p_, pipe, t_.tile_floats, t_.pass_floats),
         dropout_(p_, pipe, t_.tile_floats),
         finisher_(t_, pipe) {}
 
-  __aicore__ inline void Run() { RunSteps(*this, t_, core_); }
+  __aicore__ inline void Run(AscendC::TPipe& pipe) {
+    RunSteps(*this, t_, core_);
+    inputs_.Close(pipe);
+    results_.Close(pipe);
+    softmax_.Close(pipe);
+    finisher_.Close(pipe);
+  }
 
   __aicore__ inline void Begin(const Step& step, uint32_t slot) {
     const Rows mine = Mine(step);
-    if (step.first && mine.count > 0) StartState(step, mine, State(step, slot, 0));
     ProductsReady(slot).Wait();
-    if (step.keys > 0 && mine.count > 0) {
-      Softmax(step, slot, mine);
-    } else {
-      AscendC::PipeBarrier<PIPE_ALL>();  // The signal also says that earlier outputs are read.
+    if (step.keys == 0 || mine.count == 0) {
+      if (mine.count > 0) State(step).Reset();
+      // The signal also says that earlier totals have been read, so it waits for the vector pipe.
+      results_.BeginFill();
+      results_.HandOver();
+      results_.EndUse();
+    } else if (Softmax(step, slot, mine)) {
+      AwaitTotals(begun_by_panel_[step.panel]);
+      SpreadOverBlocks(scratch_, softmax_.Factors(), mine.count);
+      MultiplyTotal(step, mine, Destination::kTotal);
     }
     ProbabilitiesReady(slot).Signal<PIPE_MTE3>();
+    begun_by_panel_[step.panel] = ++begun_;
   }
 
-  __aicore__ inline void End(const Step& step, uint32_t slot) {
+  __aicore__ inline void End(const Step& step, uint32_t) {
+    AwaitTotals(step.last ? ended_ + 1 : ended_);  // The steps before this one have long ended.
+    ++ended_;
     const Rows mine = Mine(step);
-    OutputsReady(slot).Wait();
-    if (mine.count == 0) return;
-    const LocalTensor<float> total = totals_[step.panel * kCoreRows * t_.value_pitch];
-    if (step.keys > 0) {
-      Accumulate(total, step, slot, mine);
-    } else {
-      AscendC::Duplicate(total, 0.0f, mine.count * t_.value_pitch);
-      VectorBarrier();
-    }
-    if (!step.last) return;
-    const LocalTensor<float> inverse = scratch_;
-    const LocalTensor<int32_t> seen = scratch_[kSpreadFloats].ReinterpretCast<int32_t>();
-    finisher_.Finish(step, mine, State(step, slot, 0), inverse, seen);
-    MultiplyRows(total, inverse, mine.count);
-    // As integers, so that a row that saw nothing is 0 even if a hidden value was not finite.
-    MultiplyRows(total.ReinterpretCast<int32_t>(), seen, mine.count);
-    WriteTotal(total, step, mine);
+    if (!step.last || mine.count == 0) return;
+    finisher_.Finish(step, mine, State(step), scratch_, Seen());
+    MultiplyTotal(step, mine,
+                  step.task->sequence.splits > 1 ? Destination::kPartial : Destination::kOut);
   }
 
  private:
-  __aicore__ inline static LocalTensor<float> Floats(AscendC::TPipe& pipe, uint32_t count) {
-    return Reserve<TPosition::VECCALC, float>(pipe, count * sizeof(float));
-  }
+  enum class Destination { kTotal, kPartial, kOut };
 
-  // The inputs come first and so have a bank of UB to themselves, and the totals lie half a cycle
-  // of bank groups off them. Either saves a cycle on every repeat that touches two of the three.
-  __aicore__ inline LocalTensor<float> ReserveTiles(AscendC::TPipe& pipe) {
-    pipe.InitBuffer(inputs_, 2, t_.tile_floats * sizeof(float));
-    pipe.InitBuffer(outputs_, t_.output_buffers, t_.tile_floats * sizeof(T));
-    return Floats(pipe, kRepeatFloats + t_.panels * kCoreRows * t_.value_pitch)[kRepeatFloats];
-  }
-
+  // A small task takes as long on half of its rows, so the two cores take such tasks in turns.
   __aicore__ inline Rows Mine(const Step& step) const {
     const uint32_t rows = step.Rows().Rows(), upper = DivideUp(rows, 2);
+    if (rows <= kFractalRows && step.first && step.last) {
+      return {0, step.task->round % 2 == half_ ? rows : 0};
+    }
     return half_ == 0 ? Rows{0, upper} : Rows{upper, rows - upper};
   }
 
-  // From this core's row `row` on.
-  __aicore__ inline SoftmaxState State(const Step& step, uint32_t slot, uint32_t row) const {
-    const uint32_t sum = 2 * (step.task->slot * kMaxPanels + step.panel);
-    const uint32_t exp_max = 2 * kSlots * kMaxPanels + slot;
-    return {state_[sum * kCoreRows + row], state_[(sum + 1) * kCoreRows + row],
-            state_[exp_max * kCoreRows + row], state_[(kStateColumns - 1) * kCoreRows + row]};
+  __aicore__ inline RowState State(const Step& step) const {
+    return softmax_.State(step.task->slot, step.panel);
   }
 
-  // A sink is a score that comes before all others, and has no value.
-  __aicore__ inline void StartState(const Step& step, const Rows& mine, const SoftmaxState& state) {
-    if (!p_.sinks || step.task->split > 0 || step.task->sequence.standing != Standing::kGood) {
-      ResetSoftmaxState(state, mine.count);
-      return;
-    }
-    AscendC::Duplicate(state.sum, 1.0f, mine.count);
-    for (HeadRuns runs(step.Rows(), mine.first, mine.count); !runs.Done(); runs.Next()) {
-      uint64_t lanes[2] = {~uint64_t{0} >> (kRepeatFloats - runs.Rows()) << runs.Row(), 0};
-      AscendC::Duplicate(state.max, ArrayAt<float>(p_.sinks).GetValue(runs.Head()), lanes, 1, 1,
-                         kRepeatBlocks);
-      VectorBarrier();
+  __aicore__ inline LocalTensor<int32_t> Seen() const {
+    return scratch_[kSpreadFloats].ReinterpretCast<int32_t>();
+  }
+
+  // Waits until the cube core has ended this many steps.
+  __aicore__ inline void AwaitTotals(int64_t steps) {
+    for (; awaited_ < steps; ++awaited_, awaited_slot_ = NextSlot(awaited_slot_)) {
+      TotalsReady(awaited_slot_).Wait();
     }
   }
 
@@ -117,37 +102,43 @@ class VectorCore {
                                uint32_t most) {
     if (row >= all.rows) return;
     all.rows = Lesser(all.rows - row, most);
-    const LocalTensor<float> chunk = inputs_.template AllocTensor<float>();
-    Load(chunk, from[row * all.gm_pitch], all);
-    inputs_.EnQue(chunk);
+    Load(inputs_.BeginFill(), from[row * all.gm_pitch], all);
+    inputs_.EndFill();
   }
 
-  __aicore__ inline void Softmax(const Step& step, uint32_t slot, const Rows& mine) {
+  // Returns whether the total has to be rescaled.
+  __aicore__ inline bool Softmax(const Step& step, uint32_t slot, const Rows& mine) {
+    const Panel& panel = step.Rows();
+    const Sequence& sequence = step.task->sequence;
     const uint32_t pitch = RoundUp(step.keys, kRepeatFloats);
     const uint32_t most = ChunkRows(t_.tile_floats, pitch);
     const Rectangle all{mine.count, RoundUp(step.keys, kBlockFloats), t_.step_keys, pitch};
     const GlobalTensor<float> from = ProductsAt(t_, core_, slot)[mine.first * t_.step_keys];
+    const bool biased =
+        step.spans.count > 0 || scores_.Biases(sequence, {panel.query, panel.query + panel.queries},
+                                               {step.key, step.key + step.keys});
     Fetch(from, all, 0, most);
+    softmax_.Start(State(step), mine.count, step.first);
     for (uint32_t row = 0; row < mine.count; row += most) {
       const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
-      LocalTensor<float> x = inputs_.template DeQue<float>();
+      const LocalTensor<float> x = inputs_.BeginUse();
       scores_.Scale(x, rows * pitch);
-      for (HeadRuns runs(step.Rows(), first, rows); !runs.Done(); runs.Next()) {
-        scores_.Bias(x[runs.Row() * pitch], step.task->sequence,
+      for (HeadRuns runs(panel, first, rows); biased && !runs.Done(); runs.Next()) {
+        scores_.Bias(x[runs.Row() * pitch], sequence,
                      step.Tile(runs.Head(), runs.Query(), runs.Rows()));
       }
       Fetch(from, all, row + most, most);  // Sooner, and this chunk's mask would wait for it.
-      SoftmaxFlashV2(x, x, State(step, slot, row), scratch_,
-                     MakeSoftmaxTiling({rows, pitch, step.keys, TileLayout::kNd}, sizeof(float)));
-      LocalTensor<T> y = outputs_.template AllocTensor<T>();
+      softmax_.Weigh(x, row, {rows, pitch, step.keys, TileLayout::kNd});
+      const LocalTensor<T> y = results_.BeginFill().template ReinterpretCast<T>();
       Narrow(y, x, rows * pitch);
-      if (p_.dropout_seeds) Drop(y, x, step, {step.Rows(), first, rows});
-      inputs_.FreeTensor(x);
-      y = Release(outputs_, y);
+      if (p_.dropout_seeds) Drop(y, x, step, {panel, first, rows});
+      inputs_.EndUse();
+      results_.HandOver();
       Store(ProbabilitiesAt<T>(t_, core_, slot)[first * 2 * t_.step_keys], y,
             {rows, RoundUp(step.keys, kFractalCols), 2 * t_.step_keys, pitch});
-      outputs_.FreeTensor(y);
+      results_.EndUse();
     }
+    return softmax_.End();
   }
 
   // Zeroes the dropped weights, after the sums have counted them. The scale waits for the totals.
@@ -162,69 +153,65 @@ class VectorCore {
     }
   }
 
-  // total = total * exp_max + the step's outputs.
-  __aicore__ inline void Accumulate(const LocalTensor<float>& total, const Step& step,
-                                    uint32_t slot, const Rows& mine) {
-    const uint32_t pitch = t_.value_pitch, most = ChunkRows(t_.tile_floats, pitch);
-    const Rectangle all{mine.count, pitch, pitch, pitch};
-    const GlobalTensor<float> from = OutputsAt(t_, core_, slot)[mine.first * pitch];
-    Fetch(from, all, 0, most);
-    if (!step.first) {
-      SpreadOverBlocks(scratch_, State(step, slot, 0).exp_max, mine.count);
-      MultiplyRows(total, scratch_, mine.count);
-    }
+  // Multiplies each row by its block in the scratch.
+  __aicore__ inline void MultiplyTotal(const Step& step, const Rows& mine, Destination to) {
+    const uint32_t pitch = t_.value_pitch;
+    const uint32_t most = t_.tile_floats / pitch / (to == Destination::kOut ? 1 : 2);
+    const Rectangle all{mine.count, step.keys > 0 ? pitch : 0, pitch, pitch};
+    const GlobalTensor<float> total =
+        TotalsAt(t_, core_, step.task->slot, step.panel)[mine.first * pitch];
+    const GlobalTensor<float> floats =
+        to == Destination::kTotal
+            ? total
+            : ArrayAt<float>(t_.partial_out)[(PartialRow(t_, step) + mine.first) * pitch];
+    Fetch(total, all, 0, most);
     for (uint32_t row = 0; row < mine.count; row += most) {
-      Fetch(from, all, row + most, most);
-      const uint32_t count = Lesser(mine.count - row, most) * pitch;
-      LocalTensor<float> part = inputs_.template DeQue<float>();
-      if (step.first) {
-        CopyElements(total[row * pitch], part, count);
-      } else {
-        AscendC::Add(total[row * pitch], total[row * pitch], part, count);
+      const uint32_t rows = Lesser(mine.count - row, most);
+      Fetch(total, all, row + most, most);
+      const LocalTensor<float> x = inputs_.BeginUse(), y = results_.BeginFill();
+      if (step.keys == 0) {  // The cube core has written nothing.
+        AscendC::Duplicate(x, 0.0f, rows * pitch);
         VectorBarrier();
       }
-      inputs_.FreeTensor(part);
-    }
-  }
-
-  __aicore__ inline void WriteTotal(const LocalTensor<float>& total, const Step& step,
-                                    const Rows& mine) {
-    const bool partial = step.task->sequence.splits > 1;
-    const uint32_t pitch = t_.value_pitch, most = t_.tile_floats / pitch / (partial ? 2 : 1);
-    for (uint32_t row = 0; row < mine.count; row += most) {
-      const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
-      LocalTensor<T> y = outputs_.template AllocTensor<T>();
-      if (partial) {
-        CopyElements(y.template ReinterpretCast<float>(), total[row * pitch], rows * pitch);
-        y = Release(outputs_, y);
-        Store(ArrayAt<float>(t_.partial_out)[(PartialRow(t_, step) + first) * pitch],
-              y.template ReinterpretCast<float>(), ascend_ops::Run(rows * pitch));
+      // As integers, so that a row that saw nothing is 0 even if a hidden value was not finite.
+      const LocalTensor<int32_t> bits = x.ReinterpretCast<int32_t>();
+      if (to != Destination::kTotal) MultiplyRows(bits, bits, Seen()[row * kBlockFloats], rows);
+      MultiplyRows(to == Destination::kOut ? x : y, x, scratch_[row * kBlockFloats], rows);
+      if (to == Destination::kOut) Narrow(y.ReinterpretCast<T>(), x, rows * pitch);
+      inputs_.EndUse();
+      results_.HandOver();
+      if (to == Destination::kOut) {
+        StoreOut(t_, step.task->sequence, {step.Rows(), mine.first + row, rows},
+                 y.ReinterpretCast<T>(), pitch, 0, p_.value_width);
       } else {
-        Narrow(y, total[row * pitch], rows * pitch);
-        y = Release(outputs_, y);
-        StoreOut(t_, step.task->sequence, {step.Rows(), first, rows}, y, pitch, 0, p_.value_width);
+        Store(floats[row * pitch], y, ascend_ops::Run(rows * pitch));
       }
-      outputs_.FreeTensor(y);
+      results_.EndUse();
     }
   }
 
   template <typename U>
-  __aicore__ inline void MultiplyRows(const LocalTensor<U>& total, const LocalTensor<U>& blocks,
-                                      uint32_t rows) const {
-    const Lines<U> lines{total, t_.value_pitch};
-    Apply<Binary::kMul, U>(lines, lines, {blocks, kBlockFloats, 0}, rows, t_.value_pitch);
+  __aicore__ inline void MultiplyRows(const LocalTensor<U>& to, const LocalTensor<U>& from,
+                                      const LocalTensor<U>& blocks, uint32_t rows) const {
+    const uint32_t pitch = t_.value_pitch;
+    Apply<Binary::kMul, U>({to, pitch}, {from, pitch}, {blocks, kBlockFloats, 0}, rows, pitch);
   }
 
   const Tiling& t_;
   const Problem& p_;
-  int64_t core_, half_;
-  AscendC::TQue<TPosition::VECIN, 2> inputs_;
-  AscendC::TQue<TPosition::VECOUT, 1> outputs_;
-  LocalTensor<float> totals_;  // [panels, kCoreRows, value_pitch]
-  LocalTensor<float> state_, scratch_;
+  int64_t core_;
+  uint32_t half_;
+  LoadRing inputs_;
+  StoreRing results_;
+  LocalTensor<float> scratch_;
+  OnlineSoftmax softmax_;
   Scores<T> scores_;
   Dropout dropout_;
   Finisher finisher_;
+  // Counts of this core's steps.
+  int64_t begun_ = 0, ended_ = 0, awaited_ = 0;
+  int64_t begun_by_panel_[kMaxPanels] = {};  // Up to each panel's latest.
+  uint32_t awaited_slot_ = 0;
 };
 
 }  // namespace ascend_ops::attention::forward

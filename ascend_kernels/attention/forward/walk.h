@@ -22,8 +22,8 @@ struct Step {
   int64_t key;  // With spans, this and the slab count columns from 0.
   uint32_t keys;
   bool first, last;  // Of its panel.
-  Range slab;        // The keys of this slab that either panel needs.
-  bool opens_task, opens_slab, closes_slab;
+  Range slab;        // The keys of this slab that any panel needs.
+  bool opens_slab, closes_slab;
   Spans spans;
 
   __aicore__ inline const Panel& Rows() const { return task->panels[panel]; }
@@ -72,7 +72,6 @@ class StepWalk {
       step.first = IsEmpty(all) || keys.begin == all.begin;
       step.last = IsEmpty(all) || keys.end == all.end;
       step.slab = Overlap(keys_, slab_);
-      step.opens_task = slab_.begin <= keys_.begin;
       step.opens_slab = !Needs(0, panel);
       step.closes_slab = !Needs(panel + 1, task_->panel_count);
       step.spans.count = 0;
@@ -87,7 +86,7 @@ class StepWalk {
     step.panel = 0;
     step.key = 0;
     step.keys = spans_.Take(step.spans);
-    step.first = step.opens_task = opens_task;
+    step.first = opens_task;
     step.last = spans_.Done();
     step.slab = {0, step.keys};
     step.opens_slab = step.closes_slab = true;
@@ -97,9 +96,10 @@ class StepWalk {
   __aicore__ inline void NextSlab(bool opens_task) {
     int64_t begin = slab_.end;
     if (opens_task) {
-      keys_ = Hull(task_->panels[0].keys, task_->panels[task_->panel_count - 1].keys);
+      keys_ = {0, 0};
+      for (uint32_t i = 0; i < task_->panel_count; ++i) keys_ = Hull(keys_, task_->panels[i].keys);
       if (IsEmpty(keys_)) keys_ = {task_->keys.begin, task_->keys.begin};
-      begin = keys_.begin - (keys_.begin - task_->keys.begin) % t_.step_keys;
+      begin = keys_.begin - static_cast<uint32_t>(keys_.begin - task_->keys.begin) % t_.step_keys;
     }
     slab_ = {begin, begin + t_.step_keys};
     panel_ = 0;
@@ -107,10 +107,9 @@ class StepWalk {
 
   // Whether one of these panels has keys in the slab.
   __aicore__ inline bool Needs(uint32_t begin, uint32_t end) const {
-    return begin < end && !IsEmpty(Overlap(task_->panels[begin].keys, slab_));
+    while (begin < end && IsEmpty(Overlap(task_->panels[begin].keys, slab_))) ++begin;
+    return begin < end;
   }
-
-  static_assert(kMaxPanels == 2);
 
   const Tiling& t_;
   TaskWalk walk_;
@@ -121,22 +120,24 @@ class StepWalk {
   uint32_t panel_ = 0;
 };
 
-// Calls core.Begin(step, slot) for each step of a cube core, and core.End kLag steps later,
+// Calls core.Begin(step, slot) for each step of a cube core, and core.End `lag` steps later,
 // also across tasks.
 template <typename Core>
 __aicore__ inline void RunSteps(Core& core, const Tiling& tiling, int64_t cube_core) {
   StepWalk walk(tiling, cube_core);
   Step steps[kSlots];
   bool more = true;
-  for (int64_t begun = 0, ended = 0; more || ended < begun;) {
-    more = more && walk.Next(steps[begun % kSlots]);
+  for (uint32_t next = 0, oldest = 0, open = 0; more || open > 0;) {
+    more = more && walk.Next(steps[next]);
     if (more) {
-      core.Begin(steps[begun % kSlots], begun % kSlots);
-      ++begun;
+      core.Begin(steps[next], next);
+      next = NextSlot(next);
+      ++open;
     }
-    if (begun - ended > (more ? kLag : 0)) {
-      core.End(steps[ended % kSlots], ended % kSlots);
-      ++ended;
+    if (open > (more ? tiling.lag : 0)) {
+      core.End(steps[oldest], oldest);
+      oldest = NextSlot(oldest);
+      --open;
     }
   }
 }

@@ -43,7 +43,9 @@ def check_problem(p: Problem) -> None:
     elif key_batch != batch:
         raise shape_error(OP, "query and key must have one batch size", query, key, value)
     check_size(tokens, key_tokens if p.block_table is None else p.slots())
-    if p.mask is not None:
+    if p.mask_last_keys:
+        _check_mask_of_last_keys(p)
+    elif p.mask is not None:
         _check_broadcast(
             "mask", p.mask, p, (batch, heads, tokens, p.slots()), (torch.bool, *FLOATS)
         )
@@ -156,6 +158,12 @@ def _check_blocks(p: Problem) -> None:
     )
     _check_broadcast("blocks", p.blocks, p, (*p.query.shape[:2], rows, cols), (torch.uint8,))
     check_shape(OP, "blocks", p.blocks, p.query, (*p.blocks.shape[:2], rows, cols), (torch.uint8,))
+
+
+def _check_mask_of_last_keys(p: Problem) -> None:
+    if p.mask is None or p.query_bounds is not None or p.key_bounds is not None:
+        raise ValueError(f"{OP}: mask_last_keys needs a mask, and sequences that are not packed")
+    _check_broadcast("mask", p.mask, p, (*p.query.shape[:3], *p.mask.shape[-1:]), (torch.bool,))
 
 
 def _check_broadcast(

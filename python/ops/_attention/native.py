@@ -22,10 +22,11 @@ from .program.launch import broadcasting, program_fields
 from .program.registers import Unsupported
 from .program.steps import lower_backward, lower_forward
 from .reference.dropout import threshold_and_scale
-from .sequences import read_spans
+from .sequences import read_spans, with_mask_by_slot
 
 _OPEN = 1 << 40  # A diagonal this far out hides nothing.
-_MAX_ASCEND_WIDTH = 256  # kMaxAscendAttentionWidth
+_MAX_ASCEND_WIDTHS = 576, 512  # kMaxAscendKeyWidth, kMaxAscendValueWidth
+_MAX_ASCEND_BACKWARD_WIDTHS = 256, 256
 _MAX_SCATTERED = 1 << 16  # kMaxScatteredTable
 _RANGES = "query_bounds", "key_bounds", "key_begins", "key_ends", "block_table"
 # What a field holds if the call does not use its feature.
@@ -34,6 +35,7 @@ _ABSENT = {
     **dict.fromkeys(("max_scores", "weight_sums", "grad_lse"), None),
     **dict.fromkeys(("table_width", "block_queries", "block_keys", "dropout_scale"), 1),
     **dict.fromkeys(("softcap", "align_ends", "alibi_diagonal", "dropout_threshold"), 0),
+    "mask_keys": 0,
     **dict.fromkeys(
         ("score_steps", "mask_steps", "gradient_steps", "registers", "mask_register"), 0
     ),
@@ -53,8 +55,10 @@ def is_empty(p: Problem) -> bool:
 def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
     """Raises Unsupported, before any launch, if the backend has no kernel for the problem."""
     if backend != "cpu":
-        _check_for_ascend(p)
+        _check_for_ascend(p, _MAX_ASCEND_WIDTHS)
     fields: dict[str, Any] = {}
+    if p.mask_last_keys:
+        p = _with_last_keys_mask(backend, p, fields)
     exceeded = None
     if p.program or p.alibi_slopes is not None or (p.mask is not None and _is_by_row(p.mask)):
         program, tensors = _program(p)
@@ -74,7 +78,8 @@ def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
 def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     """The same for the backward op. Its sums are float32, or None if not asked for."""
     if backend != "cpu":
-        _check_for_ascend(p)
+        _check_for_ascend(p, _MAX_ASCEND_BACKWARD_WIDTHS)
+    p = with_mask_by_slot(p)
     deterministic = p.deterministic or torch.are_deterministic_algorithms_enabled()
     fields, totals = dict[str, Any](), dict[Any, Tensor]()
     if p.program or p.alibi_slopes is not None or _is_by_row(p.mask) or call.mask_grad:
@@ -92,11 +97,23 @@ def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     return [*grads, totals.get("mask"), slopes, totals.get("captured")]
 
 
-def _check_for_ascend(p: Problem) -> None:
+def _check_for_ascend(p: Problem, widths: tuple[int, int]) -> None:
     if p.query.itemsize != 2:
         raise Unsupported(f"query is {p.query.dtype}; convert the inputs to bfloat16 or float16")
-    if (width := max(p.query.shape[3], p.value.shape[3])) > _MAX_ASCEND_WIDTH:
-        raise Unsupported(f"query or value has width {width}; keep it to {_MAX_ASCEND_WIDTH}")
+    for name, tensor, most in ("query", p.query, widths[0]), ("value", p.value, widths[1]):
+        if tensor.shape[3] > most:
+            raise Unsupported(f"{name} has width {tensor.shape[3]}; keep it to {most}")
+
+
+def _with_last_keys_mask(backend: str, p: Problem, fields: dict[str, Any]) -> Problem:
+    """Ascend's forward reads such a mask as it is, and leaves the earlier keys alone."""
+    mask: Any = p.mask
+    if backend == "cpu" or p.blocks is not None or not mask.shape[3]:
+        return with_mask_by_slot(p)
+    fields["mask_keys"], fields["mask_dtype"] = mask.shape[3], DTYPE_CODES[torch.bool]
+    rows = mask.expand(-1, -1, p.query.shape[2], -1).contiguous()
+    fields["mask"] = rows.expand(*p.query.shape[:2], -1, -1)
+    return p.replace(mask=None, mask_last_keys=False)
 
 
 def _is_by_row(mask: Tensor | None) -> bool:

@@ -48,6 +48,7 @@ class Problem(NamedTuple):
     block_keys: int = 128
     keep_layout: bool = False  # Whether each result's axes lie in the order of its input's.
     statistics: bool = False  # Whether lse has a last axis of LSE, MAX_SCORE and WEIGHT_SUM.
+    mask_last_keys: bool = False  # Whether the mask's columns are each sequence's last keys.
 
     def replace(self, **changes: Any) -> "Problem":
         """`_replace`, which is slower, and which torch 2.7 cannot trace."""

@@ -72,3 +72,15 @@ def _checked(spans: list[Span], size: int, what: str) -> list[Span]:
                 f"got {begin} to {end} for sequence {sequence}"
             )
     return spans
+
+
+def with_mask_by_slot(p: Problem) -> Problem:
+    """Turns a mask of each sequence's last keys into one with a column for every slot."""
+    if not p.mask_last_keys or p.mask is None:
+        return p
+    slots, last = p.slots(), p.mask.shape[3]
+    ends = slots if p.key_ends is None else p.key_ends[:, None]
+    columns = (torch.arange(slots, device=p.mask.device)[None] - ends + last + 1).clamp(0, last)
+    padded = torch.nn.functional.pad(p.mask, (1, 0), value=True)  # Column 0 is every earlier key's.
+    mask = padded.take_along_dim(columns[:, None, None], 3)
+    return p.replace(mask=mask, mask_last_keys=False)

@@ -218,6 +218,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     sinks: Tensor | None = None,
+    tree_mask: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` against a cache, to which it first appends k and v, in place.
 
@@ -234,6 +235,8 @@ def flash_attn_with_kvcache(
             Queries are too if `causal` or a window is set, and else all by `cache_seqlens`.
         rotary_interleaved: whether a pair is two neighbouring columns, or one from each half.
         num_splits: not read. The kernels choose.
+        tree_mask: boolean `[tokens, tokens]` or `[batch, tokens, tokens]`, which of its sequence's
+            last `tokens` keys each query sees. It hides no earlier key.
 
     Returns:
         `out`, or with `return_softmax_lse`, `(out, lse)`, where lse is [batch, heads, tokens].
@@ -245,6 +248,8 @@ def flash_attn_with_kvcache(
     lengths = None if appends and not isinstance(cache_seqlens, Tensor) else cache_seqlens
     ranges = lengths, cache_batch_idx, cache_leftpad, block_table
     p = _calls.cached(_calls.Options(op, *shared, sinks), q, k_cache, v_cache, *ranges)
+    if tree_mask is not None:
+        p = _calls.with_tree_mask(op, p, tree_mask, rotates=rotary_cos is not None)
     if appends:
         new = k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved
         with torch.no_grad():

@@ -178,6 +178,23 @@ def cached(
     return p.replace(key_begins=leftpad, key_ends=lengths, block_table=table)
 
 
+def with_tree_mask(op: str, p: Problem, mask: Tensor, rotates: bool) -> Problem:
+    """The mask is over the last keys of each sequence, which are its queries' own."""
+    q = p.query
+    check_beside(op, "tree_mask", mask, q, (torch.bool,))
+    square = q.shape[2], q.shape[2]
+    shape = square if mask.dim() == 2 else (q.shape[0], *square)
+    check_shape(op, "tree_mask", mask, q, shape, (torch.bool,))
+    if rotates:
+        raise ValueError(
+            f"{op}: rotary_cos would turn a tree's tokens by their slots and not their depths; "
+            "with tree_mask, turn q and k before the call"
+        )
+    return p.replace(
+        mask=mask[None, None] if mask.dim() == 2 else mask[:, None], mask_last_keys=True
+    )
+
+
 def appended(
     op: str,
     p: Problem,

@@ -21,6 +21,7 @@ from ..merge import normalize
 from ..problem import Problem
 from ..program.builtin import whole_program
 from ..program.derivative import differentiate
+from ..sequences import with_mask_by_slot
 from .strips import Index, Strip, broadcast_index, cut
 from .tile import Tile, finite, stack, unstack
 from .variant import TileProgram, Variant
@@ -30,6 +31,7 @@ Results = tuple[Tensor, Tensor]
 
 def attend(p: Problem, tracked: bool = False) -> Results:
     """out, in float32 or wider, and lse. `tracked` says that autograd follows the loop."""
+    p = with_mask_by_slot(p)
     variant = functools.partial(TileProgram, p, *whole_program(p), tracked)
     return attend_strips(p, cut(p), functools.partial(attend_strip, p, variant, tracked))
 
@@ -69,6 +71,7 @@ def attend_strip(p: Problem, variant: Variant, tracked: bool, strip: Strip) -> t
 
 def attend_backward(p: Problem, call: Any, tracked: bool = False) -> list[Tensor | None]:
     """Takes the backward op's arguments. Gives its results, in float32 or wider."""
+    p = with_mask_by_slot(p)
     program, tensors = whole_program(p)
     wanted = {*call.captured_grads, *[len(p.captured)] * call.alibi_grad}
     derivative = differentiate(program, frozenset(wanted))
