@@ -31,20 +31,38 @@ SIM_FLAGS = (*HOST_FLAGS, "-O2", "-pthread", *KERNEL_INCLUDES, f"-I{CSRC / 'sim'
 _AVX2 = ("-DASCEND_OPS_AVX2", "-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-DASCEND_OPS_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _NEON = ("-DASCEND_OPS_NEON",)
-# The files in cpu/kernels are compiled once for each instruction set of the target processor.
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """The files in cpu/kernels are compiled once for each set that has flags."""
+
+    flags: tuple[str, ...] | None  # None if the kernels choose its instructions at run time.
+    family: str = "*"  # The folder of the kernels that differ from the set before.
+
+
 # Narrowest first: the linker keeps the first copy of an inline function that objects share.
-INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
+_WIDER_SETS = {
     "x86_64": {
-        "avx2": _AVX2,
-        "avx512": _AVX512,
-        "avx512_vnni": (*_AVX512, "-DASCEND_OPS_VNNI", "-mavx512vnni", "-mavx512vbmi"),
+        "avx2": InstructionSet(_AVX2),
+        "avx512": InstructionSet(_AVX512),
+        "avx512_vnni": InstructionSet(
+            (*_AVX512, "-DASCEND_OPS_VNNI", "-mavx512vnni", "-mavx512vbmi"), "sparse"
+        ),
+        "avx512_bf16": InstructionSet(None, "attention"),
     },
     "aarch64": {
-        "neon": _NEON,
-        "neon_dotprod": (*_NEON, "-DASCEND_OPS_DOTPROD", "-march=armv8.2-a+dotprod"),
+        "neon": InstructionSet(_NEON),
+        "neon_dotprod": InstructionSet(
+            (*_NEON, "-DASCEND_OPS_DOTPROD", "-march=armv8.2-a+dotprod"), "sparse"
+        ),
+        "neon_bf16": InstructionSet(None, "attention"),
     },
 }
-INT8_SETS = ("avx512_vnni", "neon_dotprod")  # Only the sparse matmul gains from these.
+
+
+def instruction_sets(machine: str) -> dict[str, InstructionSet]:
+    return {"portable": InstructionSet(()), **_WIDER_SETS.get(machine, {})}
 
 
 class BuildError(Exception):
@@ -82,10 +100,11 @@ def host_compiler() -> tuple[str, ...] | None:
 def cpu_library(compiler: tuple[str, ...], machine: str = platform.machine()) -> Library:
     flags = (*HOST_FLAGS, "-O3", "-fno-math-errno", f"-I{CSRC}")
     units = [Unit(path, flags) for path in (*api_sources(), *_find(CSRC / "cpu", "*.cpp"))]
-    for name, extra in {"portable": (), **INSTRUCTION_SETS.get(machine, {})}.items():
-        isa_flags = (*flags, *extra, f"-DASCEND_OPS_ISA={name}")
-        kernels = _find(CSRC / "cpu/kernels", "sparse/*.cpp" if name in INT8_SETS else "*/*.cpp")
-        units += [Unit(path, isa_flags, name) for path in kernels]
+    for name, each in instruction_sets(machine).items():
+        if each.flags is not None:
+            isa_flags = (*flags, *each.flags, f"-DASCEND_OPS_ISA={name}")
+            kernels = _find(CSRC / "cpu/kernels", f"{each.family}/*.cpp")
+            units += [Unit(path, isa_flags, name) for path in kernels]
     return Library("cpu", compiler, tuple(units), ("-pthread",))
 
 

@@ -5,8 +5,9 @@ A test that takes `backend` runs once on each, inside `use_backend`, and puts it
 those of CPU tensors, and npu if a card is present; `--device npu` or `--device cuda` tests that
 device alone.
 
-Tests marked `kernels` also run on each narrower instruction set. `--build aarch64` and
-`--build sanitized` run those tests alone, on another build of the native libraries.
+Tests marked `kernels` also run on each narrower instruction set for which their family's kernels
+differ. `--build aarch64` and `--build sanitized` run those tests alone, on another build of the
+native libraries.
 """
 
 import contextlib
@@ -56,24 +57,25 @@ def pytest_addoption(parser):
 
 
 @functools.cache
-def instruction_sets(machine):
-    """Those that can run here, narrowest first."""
-    names = ["portable", *build.INSTRUCTION_SETS.get(machine, ())]
-    if machine != platform.machine():
-        return names
-    if libraries.why_missing("cpu"):
-        return []
-    return names[: names.index(libraries.loaded["cpu"].text("ascend_ops_cpu_isa")) + 1]
+def instruction_sets(machine, family):
+    """Those that can run here and change this family's kernels, narrowest first."""
+    sets = build.instruction_sets(machine)
+    names = list(sets)
+    if machine == platform.machine():
+        if libraries.why_missing("cpu"):
+            return []
+        names = names[: names.index(libraries.loaded["cpu"].text("ascend_ops_cpu_isa")) + 1]
+    return [name for name in names if sets[name].family in ("*", family)]
 
 
-def targets(config, tests_kernels):
+def targets(config, family, tests_kernels):
     if toolchain := config.getoption("--build"):
-        sets = instruction_sets(foreign.TOOLCHAINS[toolchain].machine)
+        sets = instruction_sets(foreign.TOOLCHAINS[toolchain].machine, family)
         return [*(Target("cpu", isa=isa) for isa in sets), Target("sim")]
     device = config.getoption("--device")
     if device not in (None, "cpu"):
         return [Target("npu" if device.startswith("npu") else "reference", device)]
-    capped = instruction_sets(platform.machine())[:-1] if tests_kernels else []
+    capped = instruction_sets(platform.machine(), family)[:-1] if tests_kernels else []
     return [
         *map(Target, ("reference", "cpu", "sim")),
         *(Target("cpu", isa=isa) for isa in capped),
@@ -84,9 +86,8 @@ def targets(config, tests_kernels):
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         only, kernels = map(metafunc.definition.get_closest_marker, ("backends", "kernels"))
-        chosen = [
-            t for t in targets(metafunc.config, kernels) if not only or t.backend in only.args
-        ]
+        offered = targets(metafunc.config, metafunc.definition.path.parent.name, kernels)
+        chosen = [target for target in offered if not only or target.backend in only.args]
         metafunc.parametrize("target", chosen, ids=[target.name for target in chosen])
 
 

@@ -15,18 +15,20 @@
 #include "api/sparse.h"
 #include "cpu/isa.h"
 
-// The builds to run, in the order of kIsaNames. Only int8 kernels gain from the last set.
+// The builds to run, in the order of kIsaNames. Only int8 kernels gain from the last two sets'
+// build.
 #if defined(__x86_64__)
 #define FLOAT_BUILDS(each, ...) BUILDS(each, avx512, __VA_ARGS__)
 #define INT8_BUILDS(each, ...) BUILDS(each, avx512_vnni, __VA_ARGS__)
 #define BUILDS(each, last, ...)                                                 \
   each(portable, __VA_ARGS__) each(avx2, __VA_ARGS__) each(avx512, __VA_ARGS__) \
-      each(last, __VA_ARGS__)
+      each(last, __VA_ARGS__) each(last, __VA_ARGS__)
 #elif defined(__aarch64__)
 #define FLOAT_BUILDS(each, ...) BUILDS(each, neon, __VA_ARGS__)
 #define INT8_BUILDS(each, ...) BUILDS(each, neon_dotprod, __VA_ARGS__)
-#define BUILDS(each, last, ...) \
-  each(portable, __VA_ARGS__) each(neon, __VA_ARGS__) each(last, __VA_ARGS__)
+#define BUILDS(each, last, ...)                                               \
+  each(portable, __VA_ARGS__) each(neon, __VA_ARGS__) each(last, __VA_ARGS__) \
+      each(last, __VA_ARGS__)
 #else
 #define FLOAT_BUILDS(each, ...) each(portable, __VA_ARGS__)
 #define INT8_BUILDS FLOAT_BUILDS

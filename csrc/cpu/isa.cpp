@@ -29,9 +29,15 @@ int BestIsa() {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))) {
     return 1;
   }
-  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi") ? 3 : 2;
+  if (!(__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi"))) return 2;
+  constexpr unsigned kBf16 = 1 << 5;
+  const bool bf16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kBf16);
+  // On Intel's cores these products have half the throughput of float32's, and on AMD's twice.
+  return ASCEND_OPS_ASSEMBLES_BFLOAT16 && bf16 && __builtin_cpu_is("amd") ? 4 : 3;
 #elif defined(__aarch64__) && defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? 2 : 1;
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return 1;
+  constexpr unsigned long kBf16 = 1 << 14;  // HWCAP2_BF16, which older headers lack.
+  return ASCEND_OPS_ASSEMBLES_BFLOAT16 && (getauxval(AT_HWCAP2) & kBf16) ? 3 : 2;
 #elif defined(__aarch64__)
   return 1;
 #else
@@ -57,6 +63,8 @@ int ActiveIsa() {
   const int isa = active_isa.load(std::memory_order_relaxed);
   return isa != kFailed ? isa : Activate(std::getenv("TORCH_ASCEND_OPS_MAX_ISA"));
 }
+
+bool HasBfloat16Products() { return ActiveIsa() + 1 == static_cast<int>(std::size(kIsaNames)); }
 
 }  // namespace ascend_ops
 

@@ -11,18 +11,29 @@ ASCEND_OPS_EXPORT const char* ascend_ops_cpu_isa(void);
 // lifts it. Returns kDone or kFailed.
 ASCEND_OPS_EXPORT int64_t ascend_ops_cpu_cap_isa(const char* name);
 
+// Whether the compiler comes with an assembler that knows the bfloat16 instructions.
+#if __GNUC__ >= 10 || __clang_major__ >= 12
+#define ASCEND_OPS_ASSEMBLES_BFLOAT16 1
+#else
+#define ASCEND_OPS_ASSEMBLES_BFLOAT16 0
+#endif
+
 namespace ascend_ops {
 
 // Narrowest first, as in csrc/build.py. Each set includes those before it.
 #if defined(__x86_64__)
-inline constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512", "avx512_vnni"};
+inline constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512", "avx512_vnni",
+                                            "avx512_bf16"};
 #elif defined(__aarch64__)
-inline constexpr const char* kIsaNames[] = {"portable", "neon", "neon_dotprod"};
+inline constexpr const char* kIsaNames[] = {"portable", "neon", "neon_dotprod", "neon_bf16"};
 #else
 inline constexpr const char* kIsaNames[] = {"portable"};
 #endif
 
 // The index in kIsaNames of the set in use, or kFailed.
 int ActiveIsa();
+
+// Whether that is the last set, which adds the instructions of simd/bfloat16.h.
+bool HasBfloat16Products();
 
 }  // namespace ascend_ops

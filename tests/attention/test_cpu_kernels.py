@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from torch_ascend_ops._runtime import libraries
+
 from .problems import check_problem, fused, make_problem, results
 
 pytestmark = [pytest.mark.kernels, pytest.mark.backends("cpu")]
@@ -76,6 +78,37 @@ def test_split_keys_are_merged(backend, threads, keys, mask_heads):
 def test_blocks_share_the_gradients_of_keys(backend, threads, queries, keys, options):
     threads(4)
     check_problem(make_problem([queries], [keys], **options))
+
+
+@pytest.mark.parametrize(("width", "value_width"), [(1, 35), (7, 2), (33, 17), (48, 64)])
+def test_bfloat16_products_pad_every_depth(backend, width, value_width):
+    """They sum two or four numbers at a time, along columns, keys and rows."""
+    options = {"width": width, "value_width": value_width, "scale": 0.3, "dtype": torch.bfloat16}
+    lengths = [13, 14, 15, 33, 80], [1, 2, 7, 8, 101]
+    check_problem(make_problem(*lengths, heads=1, queries="packed", keys="packed", **options))
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_bfloat16_products_pair_no_hidden_key_with_a_visible_one(backend, first):
+    visible = torch.arange(first, first + 41)
+    mask = torch.zeros(1, 1, 1, 50, dtype=torch.bool).index_fill(3, visible, True)
+    problem = make_problem([20], [50], dtype=torch.bfloat16, mask=mask)
+    check_problem(problem)
+    clean = results(fused, problem, INPUTS)
+    for name in ("key", "value"):
+        problem[name] = problem[name].masked_fill(~mask.mT, math.nan)
+    assert_same_bits(results(fused, problem, INPUTS), clean)
+
+
+def test_only_the_bfloat16_sets_round_the_weights(backend, target):
+    """The weights 1 and 0.999 are the same in bfloat16, and then opposite values cancel."""
+    query, key, value = (
+        torch.tensor(column, dtype=torch.bfloat16).view(1, 1, -1, 1)
+        for column in ([1] * 16, [0, -(2**-10)], [1, -1])
+    )
+    isa = target.isa or libraries.loaded["cpu"].text("ascend_ops_cpu_isa")
+    expected = torch.full_like(query, 0 if isa.endswith("bf16") else math.tanh(2**-11))
+    assert_same_bits(fused({"query": query, "key": key, "value": value})[0], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, *DTYPES], ids=str)

@@ -39,7 +39,7 @@ TOOLCHAINS = {
     "aarch64": Toolchain(
         "aarch64-linux-gnu-g++",
         "aarch64",
-        emulator=("qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"),
+        emulator=("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"),
     ),
     "sanitized": Toolchain(
         "g++",
@@ -47,10 +47,13 @@ TOOLCHAINS = {
         ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
     ),
 }
+# What qemu emulates for each set: no more than it needs, so that a stray instruction is illegal.
+_PROCESSORS = {"neon_bf16": "max,sve=off,pauth=off"}
+_USUAL_PROCESSOR = "neoverse-n1"
 
 
 def redirect(monkeypatch, toolchain, backend, isa):
-    server = _running_server(toolchain, backend)
+    server = _running_server(toolchain, backend, _PROCESSORS.get(isa, _USUAL_PROCESSOR))
     monkeypatch.setitem(launch_module.LAUNCHERS, backend, functools.partial(server.launch, isa))
     monkeypatch.setitem(launch_module.kernels, backend, None)
     del launch_module.kernels[backend]  # Its functions are bound to the usual launcher.
@@ -58,8 +61,10 @@ def redirect(monkeypatch, toolchain, backend, isa):
 
 
 @functools.cache
-def _running_server(toolchain, backend):
-    return Server(_built(TOOLCHAINS[toolchain], backend, CACHE / toolchain), backend)
+def _running_server(name, backend, processor):
+    toolchain = TOOLCHAINS[name]
+    emulator = toolchain.emulator and (*toolchain.emulator, "-cpu", processor)
+    return Server([*emulator, *_built(toolchain, backend, CACHE / name)], backend)
 
 
 def _built(toolchain, backend, folder):
@@ -77,7 +82,7 @@ def _built(toolchain, backend, folder):
     with lock():
         path = build.build(library, folder, folder)
         build._make(server, [*command, "-o", str(server)], [source, build.CSRC / "api/entry.h"])
-    return [*toolchain.emulator, server, path]
+    return [server, path]
 
 
 def _with_flags(library, flags):

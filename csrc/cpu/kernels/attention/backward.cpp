@@ -15,9 +15,10 @@ namespace {
 
 constexpr int64_t kPanelRows = 64;  // Also the depth of the products for the keys' gradients.
 
-// An item's five matrices stay in the L2 cache.
+// An item's five matrices stay in the L2 cache. Four of them are packed.
 int64_t ItemRows(const AttentionProblem& p) {
-  return p.width + p.value_width <= 128 ? 4 * kPanelRows : 2 * kPanelRows;
+  const int64_t narrow = Products::For(p.dtype).rounds ? 256 : 128;
+  return p.width + p.value_width <= narrow ? 4 * kPanelRows : 2 * kPanelRows;
 }
 
 struct BackwardItem {
@@ -46,11 +47,13 @@ class Differentiator {
   Differentiator(const AttentionBackwardArgs& args, int64_t rows, int64_t most_keys, Arena& arena)
       : args_(args),
         p_(args.problem),
+        products_(Products::For(p_.dtype)),
         rules_(p_, rows, PanelLimits(p_, kPanelRows), arena),
         sums_(args, rows, TileKeys(p_), most_keys, arena),
         tile_(p_, arena),
         tile_grads_(p_, arena),
         finite_keys_(Matrix::Take(arena, TileKeys(p_), p_.width)),
+        packed_keys_(p_, p_.width, arena),
         queries_(Matrix::Take(arena, rows, p_.width)),
         grad_out_(Matrix::Take(arena, rows, p_.value_width)),
         query_panels_(rows, kPanelRows, p_.width, arena),
@@ -58,6 +61,7 @@ class Differentiator {
         grad_query_panels_(rows, kPanelRows, p_.width, arena),
         lse_(arena.Take<float>(RoundUp(rows, kLanes))),
         delta_(arena.Take<float>(RoundUp(rows, kLanes))),
+        normalizers_(arena.Take<float>(RoundUp(rows, kLanes))),
         weights_(Matrix::Take(arena, TileKeys(p_), kPanelRows)),
         grad_scores_(Matrix::Take(arena, TileKeys(p_), kPanelRows)),
         cap_slopes_(arena.Take<Floats>(TileKeys(p_))),
@@ -104,13 +108,14 @@ class Differentiator {
     const Range rows = item.rows.Piece(panel, kPanelRows);
     const int64_t first = panel * kPanelRows;
     const Matrix queries = queries_.From(first), grad_out = grad_out_.From(first);
-    ReadRows(item.sequence, p_.query, item.team, rows, queries, p_.width, p_.scale);
+    ReadRows(item.sequence, p_.query, item.team, rows, queries, p_.width,
+             products_.QueryScale(p_.scale));
     ReadRows(item.sequence, args_.grad_out, item.team, rows, grad_out, p_.value_width);
     ReadRows(item.sequence, args_.out, item.team, rows, upright_, p_.value_width);
     // An lse of +inf marks the rows whose weights are all 0.
     for (int64_t i = 0; i < RoundUp(rows.size(), kLanes); ++i) {
       lse_[first + i] = kInfinity;
-      delta_[first + i] = 0;
+      delta_[first + i] = normalizers_[first + i] = 0;
     }
     item.sequence.ForEachQuery(item.team, rows, [&](int64_t i, Place query) {
       const int64_t at = StatisticIndex(p_, query);
@@ -118,19 +123,20 @@ class Differentiator {
         Clear(queries.From(i), 1, p_.width);
         Clear(grad_out.From(i), 1, p_.value_width);
       } else {
-        const float factor = args_.weight_sums ? 1 / args_.weight_sums[at] : 1;
         Floats dot{};
         for (int64_t c = 0; c < p_.value_width; c += kLanes) {
-          VectorAt(grad_out[i] + c) *= factor;
           dot = MulAdd(VectorAt(grad_out[i] + c), VectorAt(upright_[i] + c), dot);
         }
         lse_[first + i] = args_.lse[at];
-        delta_[first + i] = SumLanes(dot) - (args_.grad_lse ? args_.grad_lse[at] * factor : 0);
+        delta_[first + i] = SumLanes(dot) - (args_.grad_lse ? args_.grad_lse[at] : 0);
+        normalizers_[first + i] = args_.weight_sums ? 1 / args_.weight_sums[at] : 1;
       }
-      args_.delta[at] = delta_[first + i];
+      args_.delta[at] = delta_[first + i] * normalizers_[first + i];
     });
-    ToPanel(queries, query_panels_[panel], rows.size(), p_.width);
-    ToPanel(grad_out, grad_out_panels_[panel], rows.size(), p_.value_width);
+    ToPanel(products_, queries, query_panels_[panel], rows.size(), p_.width);
+    ToPanel(products_, grad_out, grad_out_panels_[panel], rows.size(), p_.value_width);
+    products_.pack_rows(queries, queries, rows.size(), p_.width);
+    products_.pack_rows(grad_out, grad_out, rows.size(), p_.value_width);
     Clear(grad_query_panels_[panel], RoundUp(p_.width, kLanes), rows.size());
   }
 
@@ -151,6 +157,8 @@ class Differentiator {
         VectorAt(finite[j] + c) = Abs(key) < kInfinity ? key : Floats{};
       }
     }
+    products_.pack_columns(keys, keys, tile.size(), p_.width);
+    products_.pack_columns(tile_.values, tile_.values, tile.size(), p_.value_width);
   }
 
   void FinishTile(const BackwardItem& item, const Common& common, Range tile) const {
@@ -171,20 +179,43 @@ class Differentiator {
   void Differentiate(const Patch& patch, int64_t first) {
     const int64_t keys = patch.keys.size(), count = patch.rows.size(), row = patch.rows.begin;
     const int64_t panel = row / kPanelRows, column = row % kPanelRows;
-    Multiply(AsItIs(tile_.keys.From(first)), query_panels_[panel].From(0, column), weights_,
-             {keys, count, p_.width}, prefetcher_);
-    Multiply(AsItIs(tile_.values.From(first)), grad_out_panels_[panel].From(0, column),
-             grad_scores_, {keys, count, p_.value_width}, prefetcher_);
+    const float scale = products_.ProductScale(p_.scale);
+    products_.Multiply({AsItIs(tile_.keys.From(first)),
+                        query_panels_[panel].From(0, column),
+                        weights_,
+                        {keys, count, p_.width},
+                        scale},
+                       prefetcher_);
+    products_.Multiply({AsItIs(tile_.values.From(first)),
+                        grad_out_panels_[panel].From(0, column),
+                        grad_scores_,
+                        {keys, count, p_.value_width}},
+                       prefetcher_);
     for (int64_t i = 0; i < count; i += kLanes) {
       DifferentiateStrip(rules_.visibility.StripOf(patch.rows, row + i, patch.keys), row + i,
                          weights_.From(0, i), grad_scores_.From(0, i));
     }
-    MultiplyAdd(AsItIs(weights_), grad_out_.From(row), tile_grads_.values.From(first),
-                {keys, p_.value_width, count}, prefetcher_);
-    MultiplyAdd(AsItIs(grad_scores_), queries_.From(row), tile_grads_.keys.From(first),
-                {keys, p_.width, count}, prefetcher_);
-    MultiplyAdd(Transposed(finite_keys_.From(first)), grad_scores_,
-                grad_query_panels_[panel].From(0, column), {p_.width, count, keys}, prefetcher_);
+    const Matrix weights = products_.pack_columns(weights_, weights_, keys, count);
+    products_.MultiplyAdd({AsItIs(weights),
+                           grad_out_.From(row),
+                           tile_grads_.values.From(first),
+                           {keys, p_.value_width, count}},
+                          prefetcher_);
+    // The weights' memory is free from here on.
+    const Matrix by_key = products_.pack_columns(grad_scores_, weights_, keys, count);
+    products_.MultiplyAdd({AsItIs(by_key),
+                           queries_.From(row),
+                           tile_grads_.keys.From(first),
+                           {keys, p_.width, count},
+                           scale},
+                          prefetcher_);
+    const Matrix by_query = products_.pack_rows(grad_scores_, grad_scores_, keys, count);
+    const Matrix finite = packed_keys_.Of(products_, finite_keys_.From(first), patch.keys);
+    products_.MultiplyAdd({Transposed(finite),
+                           by_query,
+                           grad_query_panels_[panel].From(0, column),
+                           {p_.width, count, keys}},
+                          prefetcher_);
   }
 
   // The products q . k become the values' weights, and those weights' gradients become theirs.
@@ -194,7 +225,7 @@ class Differentiator {
     const Floats* kept = p_.dropout_seeds ? kept_ : nullptr;
     rules_.Apply(strip, row, scores, cap_slopes_);
     if (kept) Drop(strip, grads, kept_);
-    ThroughSoftmax(scores, grads, keys, VectorAt(lse_ + row), VectorAt(delta_ + row));
+    ThroughSoftmax(scores, grads, keys, row);
     const bool has_steps = p_.program.gradient_steps > 0;
     if (has_steps) rules_.interpreter.RunGradientSteps(strip, grads, scores, sums_);
     if (has_steps || slopes) {
@@ -207,7 +238,9 @@ class Differentiator {
   }
 
   // Scores become probabilities, and the probabilities' gradients those of the scores.
-  static void ThroughSoftmax(Matrix scores, Matrix grads, int64_t keys, Floats lse, Floats delta) {
+  void ThroughSoftmax(Matrix scores, Matrix grads, int64_t keys, int64_t row) const {
+    const Floats lse = VectorAt(lse_ + row), delta = VectorAt(delta_ + row);
+    const Floats normalizer = VectorAt(normalizers_ + row);
     if (LaneBits(lse == kInfinity)) {  // A program may have made such a row's scores NaN.
       for (int64_t j = 0; j < keys; ++j) {
         VectorAt(scores[j]) = lse == kInfinity ? Floats{} : VectorAt(scores[j]);
@@ -215,7 +248,7 @@ class Differentiator {
     }
     for (int64_t j = 0; j < keys; ++j) {
       // Decoding sums a score in another order, so this one may be a little above lse.
-      const Floats weight = QuickExp(QuickMin(Floats{}, VectorAt(scores[j]) - lse));
+      const Floats weight = QuickExp(QuickMin(Floats{}, VectorAt(scores[j]) - lse)) * normalizer;
       VectorAt(scores[j]) = weight;
       VectorAt(grads[j]) = weight == 0 ? Floats{} : weight * (VectorAt(grads[j]) - delta);
     }
@@ -232,18 +265,21 @@ class Differentiator {
 
   const AttentionBackwardArgs& args_;
   const AttentionProblem& p_;
+  const Products& products_;
   ScoreRules rules_;
   ProgramSums sums_;
   KeyTile tile_;
   KeyTile tile_grads_;
   Matrix finite_keys_;
-  Matrix queries_;  // Times the scale, as are their panels.
+  PackedKeys packed_keys_;
+  Matrix queries_;  // Times the QueryScale, as are their panels.
   Matrix grad_out_;
   Panels query_panels_;
   Panels grad_out_panels_;
   Panels grad_query_panels_;
   float* lse_;
   float* delta_;
+  float* normalizers_;  // The inverses of weight_sums. They go into the weights, not into delta_.
   Matrix weights_;
   Matrix grad_scores_;
   Floats* cap_slopes_;  // Of one strip, as are dropout's factors.

@@ -54,8 +54,10 @@ struct Bundling {
           1.0 * teams * (splits.rows + 4) * (splits.keys.size() + 16) * (p.width + p.value_width);
     }
 
-    // An item's queries and sums stay in the L2 cache.
-    const int64_t cached = Lesser<int64_t>(512, (1 << 16) / (p.width + p.value_width));
+    // An item's queries and sums stay in the L2 cache. Quicker products need more rows to hide the
+    // reading of a tile.
+    const int64_t elements = Products::For(p.dtype).rounds ? 1 << 17 : 1 << 16;
+    const int64_t cached = Lesser<int64_t>(512, elements / (p.width + p.value_width));
     const int64_t shared = prefilled * teams / (threads > 1 ? threads * kItemsPerThread : 1);
     prefilled_rows = RoundUp(Lesser(prefilled_rows, Greater<int64_t>(Lesser(cached, shared), 1)),
                              kProductColumns);

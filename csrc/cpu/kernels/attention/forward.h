@@ -1,6 +1,7 @@
 // The forward's two kernels, and what they are given.
 #pragma once
 
+#include "cpu/kernels/attention/products.h"
 #include "cpu/kernels/attention/scores.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {

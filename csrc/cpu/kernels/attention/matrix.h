@@ -1,4 +1,4 @@
-// Small float32 matrices in scratch memory: filling them from tensors, and multiplying them.
+// Small float32 matrices in scratch memory: filling them from tensors, and moving them about.
 //
 // Every row is aligned and padded to whole vectors, and these functions read and write the padding.
 #pragma once
@@ -6,9 +6,6 @@
 #include "cpu/kernels/attention/prefetcher.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
-
-// The columns of a product that Multiply keeps in registers.
-constexpr int64_t kProductColumns = kRegisters / 8 * kLanes;
 
 constexpr int64_t ElementBytes(int64_t dtype) {
   return dtype == kBool ? 1 : dtype == kFloat32 || dtype == kInt32 ? 4 : 2;
@@ -37,27 +34,6 @@ struct Matrix {
   float* operator[](int64_t row) const { return data + row * pitch; }
   Matrix From(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, pitch}; }
 };
-
-// The left factor of a product. It is read one element at a time, so it may lie either way round.
-struct Factor {
-  const float* data;
-  int64_t row_stride;
-  int64_t depth_stride;
-};
-inline Factor AsItIs(Matrix a) { return {a.data, a.pitch, 1}; }
-inline Factor Transposed(Matrix a) { return {a.data, 1, a.pitch}; }
-
-struct ProductShape {
-  int64_t rows;
-  int64_t columns;
-  int64_t depth;  // Each element is summed in this order, whatever the other two are.
-};
-
-// c = a b
-void Multiply(Factor a, Matrix b, Matrix c, const ProductShape& shape, Prefetcher& meanwhile);
-// c = c * kept + a b, where `kept` has a factor for each column, or is null for ones.
-void MultiplyAdd(Factor a, Matrix b, Matrix c, const ProductShape& shape, Prefetcher& meanwhile,
-                 const float* kept = nullptr);
 
 // `rows` and `columns` are those of `from`. Both are rounded up to whole vectors.
 void Transpose(Matrix from, Matrix to, int64_t rows, int64_t columns);

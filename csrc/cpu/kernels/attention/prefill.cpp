@@ -23,8 +23,10 @@ class Prefiller {
  public:
   Prefiller(const AttentionProblem& p, int64_t rows, Arena& arena)
       : problem_(p),
+        products_(Products::For(p.dtype)),
         rules_(p, rows, PanelLimits(p, kPanelRows), arena),
         tile_(p, arena),
+        values_(p, p.value_width, arena),
         queries_(rows, kPanelRows, p.width, arena),
         weighted_(rows, kPanelRows, p.value_width, arena),
         max_(arena.Take<float>(RoundUp(rows, kLanes))),
@@ -50,6 +52,7 @@ class Prefiller {
                     if (patches.empty()) continue;
                     if (!std::exchange(is_read, true)) {
                       tile_.Read(sequence, team, tile);
+                      products_.pack_columns(tile_.keys, tile_.keys, tile.size(), problem_.width);
                       RequestTile(sequence, team, next, prefetcher_);
                       if (started == 0 && item.splits == 1) {
                         RequestRows(sequence, item.args.out, team, item.rows, problem_.value_width,
@@ -74,8 +77,9 @@ class Prefiller {
   void StartPanel(const ForwardItem& item, int64_t panel) const {
     const AttentionProblem& p = problem_;
     const Range rows = item.rows.Piece(panel, kPanelRows);
-    ReadRows(item.sequence, p.query, item.teams.begin, rows, upright_, p.width, p.scale);
-    ToPanel(upright_, queries_[panel], rows.size(), p.width);
+    ReadRows(item.sequence, p.query, item.teams.begin, rows, upright_, p.width,
+             products_.QueryScale(p.scale));
+    ToPanel(products_, upright_, queries_[panel], rows.size(), p.width);
     Clear(weighted_[panel], RoundUp(p.value_width, kLanes), rows.size());
     for (int64_t i = 0; i < rows.size(); i += kLanes) {
       VectorAt(max_ + panel * kPanelRows + i) = Splat(kLowestMax);
@@ -88,8 +92,12 @@ class Prefiller {
     const AttentionProblem& p = problem_;
     const int64_t keys = patch.keys.size(), columns = patch.rows.size();
     const int64_t panel = patch.rows.begin / kPanelRows, column = patch.rows.begin % kPanelRows;
-    Multiply(AsItIs(tile_.keys.From(first)), queries_[panel].From(0, column), scores_,
-             {keys, columns, p.width}, prefetcher_);
+    products_.Multiply({AsItIs(tile_.keys.From(first)),
+                        queries_[panel].From(0, column),
+                        scores_,
+                        {keys, columns, p.width},
+                        products_.ProductScale(p.scale)},
+                       prefetcher_);
     alignas(Floats) float kept[kPanelRows];
     for (int64_t i = 0, row = patch.rows.begin; i < columns; i += kLanes, row += kLanes) {
       const Strip strip = rules_.visibility.StripOf(patch.rows, row, patch.keys);
@@ -98,14 +106,21 @@ class Prefiller {
       VectorAt(kept + i) = SoftmaxStep(scores, keys, VectorAt(max_ + row), VectorAt(sum_ + row));
       if (p.dropout_seeds) Drop(strip, scores);
     }
-    MultiplyAdd(Transposed(tile_.values.From(first)), scores_, weighted_[panel].From(0, column),
-                {p.value_width, columns, keys}, prefetcher_, kept);
+    const Matrix values = values_.Of(products_, tile_.values.From(first), patch.keys);
+    const Matrix weights = products_.pack_rows(scores_, scores_, keys, columns);
+    products_.MultiplyAdd({Transposed(values),
+                           weights,
+                           weighted_[panel].From(0, column),
+                           {p.value_width, columns, keys}},
+                          prefetcher_, kept);
   }
 
   const AttentionProblem& problem_;
+  const Products& products_;
   ScoreRules rules_;
   KeyTile tile_;
-  Panels queries_;  // Times the scale.
+  PackedKeys values_;
+  Panels queries_;  // Times the QueryScale.
   Panels weighted_;
   float* max_;
   float* sum_;

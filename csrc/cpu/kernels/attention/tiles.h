@@ -5,6 +5,7 @@
 // the softmax needs no step across lanes.
 #pragma once
 
+#include "cpu/kernels/attention/products.h"
 #include "cpu/kernels/attention/visibility.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
@@ -71,6 +72,29 @@ struct KeyTile {
   Matrix values;
 };
 
+// Some of a tile's keys or values with packed rows. Packing starts at a patch's first key, so that
+// its bits do not depend on where the tile starts. The next patch usually has the same keys.
+class PackedKeys {
+ public:
+  PackedKeys(const AttentionProblem& p, int64_t columns, Arena& arena)
+      : columns_(columns), memory_(Matrix::Take(arena, TileKeys(p), columns)) {}
+
+  // `from` starts at the first of the keys.
+  Matrix Of(const Products& products, Matrix from, Range keys) {
+    if (keys.begin != keys_.begin || keys.end != keys_.end) {
+      packed_ = products.pack_rows(from, memory_, keys.size(), columns_);
+      keys_ = keys;
+    }
+    return packed_;
+  }
+
+ private:
+  int64_t columns_;
+  Matrix memory_;
+  Matrix packed_{};
+  Range keys_{};
+};
+
 // An item's rows of `columns` elements, with each panel transposed into a matrix of its own.
 class Panels {
  public:
@@ -104,10 +128,12 @@ inline void ReadRows(const Sequence& sequence, const AttentionTensor& tensor, in
   });
 }
 
-// Clears the rows that fill up the last vector, and then transposes.
-inline void ToPanel(Matrix upright, Matrix panel, int64_t rows, int64_t columns) {
+// Clears the rows that fill up the last vector, transposes, and packs the panel's rows.
+inline void ToPanel(const Products& products, Matrix upright, Matrix panel, int64_t rows,
+                    int64_t columns) {
   Clear(upright.From(rows), RoundUp(rows, kLanes) - rows, columns);
   Transpose(upright, panel, rows, columns);
+  products.pack_rows(panel, panel, columns, rows);
 }
 
 inline void RequestRows(const Sequence& sequence, const AttentionTensor& tensor, int64_t team,
