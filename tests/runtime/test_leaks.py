@@ -126,6 +126,10 @@ CASES = {
         functools.partial(varlen, flash_attn.flash_attn_varlen_qkvpacked_func),
         (TOKENS, 3, HEADS, WIDTH),
     ),
+    "apply_rotary_emb": (
+        lambda x: flash_attn.layers.rotary.apply_rotary_emb(x, *x.new_ones(2, TOKENS, 4)),
+        DENSE,
+    ),
     "flash_attn_with_kvcache": (paged, DENSE, *[(2, 4, HEADS, WIDTH)] * 2),
 }
 

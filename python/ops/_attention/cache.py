@@ -224,8 +224,8 @@ def _check_room(call: Append) -> None:
         if not 0 <= begin <= length <= call.limit - tokens:
             raise ValueError(
                 f"{_OP}: 0 <= cache_leftpad <= cache_seqlens must hold, and {tokens} more tokens "
-                f"must fit in the {call.limit} places of the cache and of any rotary table, got "
-                f"{begin} and {length} for sequence {sequence}"
+                f"must fit in the {call.limit} places of the cache, of a row of block_table and "
+                f"of any rotary table, got {begin} and {length} for sequence {sequence}"
             )
     if call.table is not None:
         reach = call.limit if call.reach is None else max(call.reach, 0)

@@ -29,7 +29,7 @@ def read_spans(p: Problem) -> tuple[list[Span], list[Span]]:
         keys = list(zip(begins, ends, strict=True))
     else:
         keys = list(pairwise(_to_list(p.key_bounds)))
-    _checked(keys, slots, "keys")
+    _checked(keys, slots, "keys" if p.block_table is None else "keys in its row of block_table")
     if p.block_table is not None:
         seen = [_within_diagonals(p, *spans) for spans in zip(queries, keys, strict=True)]
         check_pages(p.block_table, seen, p.key)

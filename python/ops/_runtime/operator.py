@@ -156,9 +156,11 @@ class FollowsBackend(Operator):
         return super().compute(backend, call)
 
 
-def backend_report(backend: str, like: Tensor) -> Tensor:
+def backend_report(backend: str | None, like: Tensor) -> Tensor:
+    """With None, the backward runs on the backend that is chosen when it is called."""
     if like.is_cpu:
-        return like.new_full((), CPU_BACKENDS.index(backend), dtype=torch.int32)
+        code = -1 if backend is None else CPU_BACKENDS.index(backend)
+        return like.new_full((), code, dtype=torch.int32)
     return like.new_empty(0, dtype=torch.int32)  # A card has no choice, and a fill is a launch.
 
 

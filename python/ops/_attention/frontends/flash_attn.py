@@ -13,13 +13,14 @@ from ..checks import check_beside, check_shape, check_tensor, dtype_error, shape
 from ..ops import fused_attention
 from ..problem import Problem
 from .inputs import check_integer, check_number, check_sinks, dropout_options, is_zero
+from .refusals import refuses_like_flash_attn
 
 INDEX = (torch.int32,)
 DENSE, PACKED = ("batch", "tokens", "heads", "width"), ("tokens", "heads", "width")
 
 
 class Options(NamedTuple):
-    """The arguments that all seven functions share."""
+    """The arguments that all the functions share."""
 
     op: str
     dropout_p: float
@@ -76,6 +77,7 @@ class Options(NamedTuple):
         )
 
 
+@refuses_like_flash_attn
 def unpack(op: str, name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
     """The views of "qkv" or "kv", which have the given axes."""
     check_tensor(op, name, packed, FLOATS)
@@ -103,45 +105,74 @@ def check_qkv(op: str, q_axes: tuple[str, ...], k_axes: tuple[str, ...], **named
         raise shape_error(op, "key's heads must divide query's", q, k, v)
 
 
+class Packing(NamedTuple):
+    """Where the sequences of a varlen call lie."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    block_table: Tensor | None = None
+    seqused_k: Tensor | None = None
+    leftpad_k: Tensor | None = None
+
+
 def dense(options: Options, q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Any:
-    check_qkv(options.op, DENSE, DENSE, q=q, k=k, v=v)
-    if q.shape[0] != k.shape[0]:
-        raise shape_error(options.op, "query and key must have one batch size", q, k, v)
-    out, lse = fused_attention(options.problem(q, k, v, q.shape[0], q.shape[1], k.shape[1]))
+    out, lse = attend(dense_problem(options, q, k, v))
     return (out.transpose(1, 2), lse, None) if return_lse else out.transpose(1, 2)
 
 
 def varlen(
-    options: Options,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlens: tuple[int, int],
-    block_table: Tensor | None,
-    return_lse: bool,
+    options: Options, q: Tensor, k: Tensor, v: Tensor, packing: Packing, return_lse: bool
 ) -> Any:
+    out, lse = attend(varlen_problem(options, q, k, v, packing))
+    out = out.squeeze(0).transpose(0, 1)
+    return (out, lse.squeeze(0), None) if return_lse else out
+
+
+@refuses_like_flash_attn
+def attend(p: Problem) -> tuple[Tensor, Tensor]:
+    return fused_attention(p)
+
+
+@refuses_like_flash_attn
+def dense_problem(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Problem:
+    check_qkv(options.op, DENSE, DENSE, q=q, k=k, v=v)
+    if q.shape[0] != k.shape[0]:
+        raise shape_error(options.op, "query and key must have one batch size", q, k, v)
+    return options.problem(q, k, v, q.shape[0], q.shape[1], k.shape[1])
+
+
+@refuses_like_flash_attn
+def varlen_problem(options: Options, q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Problem:
     op = options.op
-    check_qkv(op, PACKED, PACKED if block_table is None else DENSE, q=q, k=k, v=v)
+    cu_seqlens_q, cu_seqlens_k, most_queries, most_keys, table, used, leftpad = packing
+    check_qkv(op, PACKED, PACKED if table is None else DENSE, q=q, k=k, v=v)
     check_beside(op, "cu_seqlens_q", cu_seqlens_q, q, INDEX)
     if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] == 0:
         got = list(cu_seqlens_q.shape)
         raise ValueError(f"{op}: cu_seqlens_q must have shape [batch + 1], got {got}")
     sequences = cu_seqlens_q.shape[0] - 1
     check_shape(op, "cu_seqlens_k", cu_seqlens_k, q, (sequences + 1,), INDEX)
-    if block_table is None:
-        p = options.problem(q[None], k[None], v[None], sequences, *max_seqlens)
-        p = p.replace(key_bounds=cu_seqlens_k)
+    for name, tensor in (("seqused_k", used), ("leftpad_k", leftpad)):
+        if tensor is not None:
+            check_shape(op, name, tensor, q, (sequences,), INDEX)
+    if table is None:
+        k, v = k[None], v[None]
     else:
-        _check_table(op, block_table, q, sequences)
-        p = options.problem(q[None], k, v, sequences, *max_seqlens)
-        p = p.replace(key_ends=cu_seqlens_k[1:] - cu_seqlens_k[:-1], block_table=block_table)
-    out, lse = fused_attention(p.replace(query_bounds=cu_seqlens_q))
-    out = out.squeeze(0).transpose(0, 1)
-    return (out, lse.squeeze(0), None) if return_lse else out
+        _check_table(op, table, q, sequences)
+    p = options.problem(q[None], k, v, sequences, most_queries, most_keys)
+    if table is None and used is None and leftpad is None:
+        return p.replace(query_bounds=cu_seqlens_q, key_bounds=cu_seqlens_k)
+    starts = cu_seqlens_k[:-1]
+    begins, ends = leftpad, cu_seqlens_k[1:] - starts if used is None else used
+    if table is None:  # With gaps between them, the sequences are ranges of one shared page.
+        table = starts.new_zeros(sequences, 1)
+        begins, ends = starts if leftpad is None else starts + leftpad, starts + ends
+    return p.replace(query_bounds=cu_seqlens_q, key_begins=begins, key_ends=ends, block_table=table)
 
 
+@refuses_like_flash_attn
 def cached(
     options: Options,
     q: Tensor,
@@ -178,6 +209,7 @@ def cached(
     return p.replace(key_begins=leftpad, key_ends=lengths, block_table=table)
 
 
+@refuses_like_flash_attn
 def with_tree_mask(op: str, p: Problem, mask: Tensor, rotates: bool) -> Problem:
     """The mask is over the last keys of each sequence, which are its queries' own."""
     q = p.query
@@ -195,6 +227,7 @@ def with_tree_mask(op: str, p: Problem, mask: Tensor, rotates: bool) -> Problem:
     )
 
 
+@refuses_like_flash_attn
 def appended(
     op: str,
     p: Problem,

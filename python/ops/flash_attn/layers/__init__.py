@@ -1,0 +1,5 @@
+"""flash-attn's layers."""
+
+from . import rotary
+
+__all__ = ["rotary"]
