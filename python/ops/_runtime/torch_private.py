@@ -17,11 +17,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
 
 any_autocast_enabled = _C._is_any_autocast_enabled
-below_autograd = _C._AutoDispatchBelowAutograd
-below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
 check_value = torch._check_value  # Raises ValueError, and takes symbolic conditions.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype), undispatched.
-no_autocast = _C._DisableAutocast
 parse_schema = _C.parse_schema
 tensor_without_data = Tensor._make_wrapper_subclass  # (class, shape, dtype=, device=)
 transform_active = _C._are_functorch_transforms_active
@@ -41,10 +38,23 @@ Function: Any = torch.autograd.function._SingleLevelFunction
 allow_function = enable_single_level_autograd_function
 
 
-def _keys(*names: str) -> int:
+def _key_set(*names: str) -> Any:
     sets = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
-    return functools.reduce(operator.or_, (keys.raw_repr() for keys in sets))
+    return functools.reduce(operator.or_, sets)
 
+
+def _keys(*names: str) -> int:
+    return _key_set(*names).raw_repr()
+
+
+def _without(*names: str) -> Callable[[], Any]:
+    return functools.partial(_C._ExcludeDispatchKeyGuard, _key_set(*names))
+
+
+_AUTOGRAD_KEYS = "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"
+below_autograd = _without(*_AUTOGRAD_KEYS)
+below_view_tracking = _without(*_AUTOGRAD_KEYS, "ADInplaceOrView")
+no_autocast = _without(*(name for name in dir(_C.DispatchKey) if name.startswith("Autocast")))
 
 # Dispatch keys that our ops fall through, and with them those of a call that nothing else watches.
 UNSEEN = _keys("ADInplaceOrView", "BackendSelect", "AutocastCPU", "AutocastPrivateUse1")
@@ -75,17 +85,17 @@ def dual_level_active() -> bool:
 
 def primal(tensor: Tensor) -> Tensor:
     """The tensor without its tangent at the innermost level."""
-    return torch._unpack_dual(tensor, 0)[0]
+    return forward_ad.unpack_dual(tensor, level=0).primal
 
 
 def dual(primal: Tensor, tangent: Tensor) -> Tensor:
     """The tensor with this tangent at the innermost level."""
-    return torch._make_dual(primal, tangent, 0)
+    return forward_ad.make_dual(primal, tangent, level=0)
 
 
 def has_tangent(tensor: Tensor) -> bool:
     # Unpacking is an op, which a tracer would record and Inductor cannot lower.
-    return dual_level_active() and torch._unpack_dual(tensor, 0)[1] is not None
+    return dual_level_active() and forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
 def pin_symbolic_floats(arguments: Sequence[Any]) -> None:
@@ -124,9 +134,8 @@ def can_read(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    while _C._functorch.is_gradtrackingtensor(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
-    return has_values(tensor) and not _C._functorch.is_batchedtensor(tensor)
+    inner = torch.func.debug_unwrap(tensor)
+    return has_values(inner) and inner.dim() == tensor.dim()  # Under vmap it has more axes.
 
 
 def version_of(tensor: Tensor) -> int:
