@@ -28,7 +28,7 @@ from .harness import Case, Contest, describe, random_tensor
 Attention = Callable[..., Tensor]
 Shape = tuple[int, int, int, int]
 
-_COMPILED, _OPTION, _WITHOUT = "compiled flex_attention", "our option", "ours without dropout"
+COMPILED, _OPTION, _WITHOUT = "compiled flex_attention", "our option", "ours without dropout"
 _CPU: Shape = 1, 8, 2048, 64
 _MODELLED: Shape = 1, 6, 2048, 128
 _LONG: Shape = 1, 6, 4096, 128
@@ -57,7 +57,7 @@ def _against_torch(name: str, device: torch.device) -> Contest:
     inputs, variant = _inputs(_CPU, device), CATALOGUE[name](_CPU[2], _CPU[1], device)
     theirs = _as_mods(variant, _CPU, device, torch.compile(torch_flex.flex_attention))
     ours = _as_mods(variant, _CPU, device)
-    return Contest(_step(ours, inputs), {_COMPILED: _step(theirs, inputs)}, check=assert_agree)
+    return Contest(_step(ours, inputs), {COMPILED: _step(theirs, inputs)}, check=assert_agree)
 
 
 def _both_ways(name: str, shape: Shape, device: torch.device) -> tuple[Attention, Attention]:
@@ -112,7 +112,7 @@ _OPTIONS = "causal", "window", "soft cap", "alibi"
 _SIZE = describe(_CPU, float32)
 CASES = [
     *(
-        Case(f"variant {name} {_SIZE}", partial(_against_torch, name), {_COMPILED: 1.5}, ("cpu",))
+        Case(f"variant {name} {_SIZE}", partial(_against_torch, name), {COMPILED: 1.5}, ("cpu",))
         for name in CATALOGUE
     ),
     *(
