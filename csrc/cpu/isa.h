@@ -11,8 +11,9 @@ ASCEND_OPS_EXPORT const char* ascend_ops_cpu_isa(void);
 // lifts it. Returns kDone or kFailed.
 ASCEND_OPS_EXPORT int64_t ascend_ops_cpu_cap_isa(const char* name);
 
-// Whether the compiler comes with an assembler that knows the bfloat16 instructions.
-#if __GNUC__ >= 10 || __clang_major__ >= 12
+// Whether the compiler comes with an assembler that takes the bfloat16 instructions. On Arm,
+// clang's wants them enabled for the whole function.
+#if __GNUC__ >= 10 || (__clang_major__ >= 12 && defined(__x86_64__))
 #define ASCEND_OPS_ASSEMBLES_BFLOAT16 1
 #else
 #define ASCEND_OPS_ASSEMBLES_BFLOAT16 0

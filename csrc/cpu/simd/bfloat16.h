@@ -34,16 +34,9 @@ ASCEND_OPS_INLINE void AddPairProducts(Floats& sums, Floats a, Floats b) {
 
 #else
 
-// Older clangs know no such extension. Unlike GCC's, their .arch ends with the statement.
-#ifdef __clang__
-#define ASCEND_OPS_ALLOW_BF16 ".arch armv8.6-a\n"
-#else
-#define ASCEND_OPS_ALLOW_BF16 ".arch_extension bf16\n"
-#endif
-
 ASCEND_OPS_INLINE Floats RoundInOrder(Floats a, Floats b) {
   Floats pairs;
-  asm(ASCEND_OPS_ALLOW_BF16 "bfcvtn %0.4h, %1.4s\n bfcvtn2 %0.8h, %2.4s"
+  asm(".arch_extension bf16\n bfcvtn %0.4h, %1.4s\n bfcvtn2 %0.8h, %2.4s"
       : "=&w"(pairs)
       : "w"(a), "w"(b));
   return pairs;
@@ -57,7 +50,7 @@ ASCEND_OPS_INLINE Floats RoundInterleaved(Floats a, Floats b) {
 // Each half of a and of b has four numbers. Lane 2 i + j of the sums gains the dot product of half
 // i of a and half j of b.
 ASCEND_OPS_INLINE void AddSquareProducts(Floats& sums, Floats a, Floats b) {
-  asm(ASCEND_OPS_ALLOW_BF16 "bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));
+  asm(".arch_extension bf16\n bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));
 }
 
 #endif
