@@ -64,17 +64,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         npu.torch_npu().npu.set_device(index)
     torch.set_num_threads(args.threads)
-    return _run(cases, args.device, args.seconds, _new_file(args.out, kind))
+    return _run(cases, args.device, args.seconds, args.smoke, _new_file(args.out, kind))
 
 
-def _run(cases: list[harness.Case], device: str, seconds: float, path: Path) -> int:
+def _run(cases: list[harness.Case], device: str, seconds: float, smoke: bool, path: Path) -> int:
     """Saves after every case, so that a crash or Ctrl-C loses only that case."""
     about, meter = conditions.describe(device), conditions.LoadMeter()
+    if smoke:
+        about["smoke test"] = (
+            "the inputs are smaller than the names say, and the times mean nothing"
+        )
     rows: list[Any] = []
     failures: list[harness.Failure] = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        for outcome in _attempt(case, device, seconds):
+        for outcome in _attempt(case, device, seconds, smoke):
             (failures if isinstance(outcome, harness.Failure) else rows).append(outcome)
         if device != "sim" and (warning := meter.warning()):
             if "warning" not in about:
@@ -98,11 +102,13 @@ def _run(cases: list[harness.Case], device: str, seconds: float, path: Path) -> 
     return 1 if failures else 0
 
 
-def _attempt(case: harness.Case, device: str, seconds: float) -> Sequence[object]:
+def _attempt(case: harness.Case, device: str, seconds: float, smoke: bool) -> Sequence[object]:
+    if smoke and case.prepare_small:
+        case = dataclasses.replace(case, prepare=case.prepare_small)
     try:
         if device == "sim":
             return [harness.model(case)]
-        return harness.measure(case, torch.device(device), seconds)
+        return harness.measure(case, torch.device(device), seconds, smoke)
     except Exception as error:  # Whatever it is belongs in the report.
         return [harness.Failure.of(case, None, error)]
 
@@ -127,6 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", default="cpu", help="cpu (default), npu, npu:1, or sim for modelled figures")
     add("--threads", type=int, default=2, help="default: 2, for which the targets are set")
     add("--seconds", type=float, default=2.0, help="of timing per case (default: 2)")
+    add("--smoke", action="store_true", help="only check that the cases run, on small inputs")
     add("--out", type=Path, default=Path("build/benchmarks"), help="folder for the results")
     add("--list", action="store_true", help="print the names of the cases and stop")
     return parser

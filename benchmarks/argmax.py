@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from .harness import Call, Case, Contest, describe, random_tensor
+from .harness import Call, Case, Contest, describe, random_tensor, shrunk
 
 
 def _prepare(shape: tuple[int, int], dtype: torch.dtype, dim: int, device: torch.device) -> Contest:
@@ -34,7 +34,8 @@ def _case(
     devices: tuple[str, ...] = ("cpu", "npu"),
 ) -> Case:
     name = f"argmax {'last' if dim else 'first'} axis {describe(shape, dtype)}"
-    return Case(name, partial(_prepare, shape, dtype, dim), targets, devices)
+    full, small = (partial(_prepare, size, dtype, dim) for size in (shape, shrunk(shape)))
+    return Case(name, full, targets, devices, small)
 
 
 CASES = [

@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch_ascend_ops import backend_for, flash_attention, use_backend
 from torch_ascend_ops.flash_attn import flash_attn_with_kvcache
 
+from . import torch_npu_attention as vendor
 from .harness import Case, Contest, describe, random_tensor
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -44,6 +45,12 @@ class Size(NamedTuple):
         axes = (self.heads, self.queries), *[(self.key_heads, self.keys)] * 2
         return [random_tensor((self.batch, *a, self.width), self.dtype, device) for a in axes]
 
+    def shrunk(self) -> Size:
+        """For a smoke test."""
+        heads = min(self.heads // self.key_heads, 4) * min(self.key_heads, 2)
+        few = {"batch": min(self.batch, 2), "heads": heads, "key_heads": min(self.key_heads, 2)}
+        return self._replace(**few, queries=min(self.queries, 256), keys=min(self.keys, 256))
+
     def flops(self, products: int, keys_seen: float) -> int:
         """`keys_seen` is the mean over the queries."""
         return round(2 * products * self.batch * self.heads * self.queries * keys_seen * self.width)
@@ -62,21 +69,6 @@ def assert_agree(ours: Any, theirs: Any) -> None:
         torch.testing.assert_close(actual, expected, rtol=0, atol=atol)
 
 
-def _dense(
-    size: Size, causal: bool, device: torch.device
-) -> tuple[Attention, dict[str, Attention]]:
-    """Ours, and the peers."""
-    peers: dict[str, Attention] = {_SDPA: partial(scaled_dot_product_attention, is_causal=causal)}
-    if device.type == "npu":
-        options = {"head_num": size.heads, "input_layout": "BNSD", "scale": size.width**-0.5}
-        if causal:  # This mode takes the same mask at any length. True hides a key.
-            hidden = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-            options |= {"atten_mask": hidden.to(device), "sparse_mode": 2}
-        fusion = torch.ops.npu.npu_fusion_attention
-        peers["npu_fusion_attention"] = lambda *inputs: fusion(*inputs, **options)[0]
-    return partial(flash_attention, is_causal=causal), peers
-
-
 def _dense_contest(
     size: Size,
     causal: bool,
@@ -84,9 +76,11 @@ def _dense_contest(
     products: int,
     call_of: Callable[[Attention], Callable[[], Any]],
 ) -> Contest:
-    ours, peers = _dense(size, causal, device)
+    peers: dict[str, Attention] = {_SDPA: partial(scaled_dot_product_attention, is_causal=causal)}
+    if device.type == "npu":
+        peers = vendor.dense(causal, trains=products > 2, device=device)
     return Contest(
-        call_of(ours),
+        call_of(partial(flash_attention, is_causal=causal)),
         {name: call_of(peer) for name, peer in peers.items()},
         check=assert_agree,
         flops=size.flops(products, (size.keys + 1) / 2 if causal else size.keys),
@@ -156,12 +150,6 @@ def _in_pages(key: Tensor, value: Tensor, page: int) -> tuple[Tensor, Tensor, Te
     return key, value, order.argsort().view(batch, -1).int()
 
 
-def _npu_decoding(size: Size, *inputs: Tensor, **pages: Any) -> Callable[[], Tensor]:
-    options = {"num_heads": size.heads, "num_key_value_heads": size.key_heads}
-    options |= {"input_layout": "BNSD", "scale": size.width**-0.5, **pages}
-    return lambda: torch.ops.npu.npu_fused_infer_attention_score(*inputs, **options)[0]
-
-
 def _decoding(size: Size, device: torch.device, page: int = 0) -> Contest:
     inputs = query, key, value = size.inputs(device)
     ours = partial(flash_attention, *inputs, enable_gqa=True)
@@ -177,18 +165,12 @@ def _decoding(size: Size, device: torch.device, page: int = 0) -> Contest:
             block_table=table,
         )
         ours = partial(lambda paged: paged().transpose(1, 2), paged)
-        vendor = _npu_decoding(
-            size,
-            *(query, key.flatten(2), value.flatten(2)),
-            block_table=table,
-            block_size=page,
-            actual_seq_lengths_kv=[size.keys] * size.batch,
-        )
+        if device.type == "npu":
+            peers |= vendor.paged(query, key, value, table)
     else:
         peers[_SDPA] = partial(scaled_dot_product_attention, *inputs, enable_gqa=True)
-        vendor = _npu_decoding(size, *inputs)
-    if device.type == "npu":
-        peers["npu_fused_infer_attention_score"] = vendor
+        if device.type == "npu":
+            peers[vendor.INFERENCE] = partial(vendor.inference, *inputs)
     # Summing as float32 is torch's quickest way through memory, whatever the cache's type.
     peers[_READ] = lambda: [tensor.view(float32).sum() for tensor in (key, value)]
     return Contest(
@@ -197,6 +179,25 @@ def _decoding(size: Size, device: torch.device, page: int = 0) -> Contest:
         min_bytes=key.nbytes + value.nbytes,
         check=assert_agree,
         unchecked=[_READ],
+        flops=size.flops(2, size.keys),
+    )
+
+
+def _appending(size: Size, device: torch.device, page: int) -> Contest:
+    """A layer's whole step: rotary embedding, an append to the last slot, and attention."""
+    *pages, table = _in_pages(*size.inputs(device)[1:], page)
+    heads = size.heads, size.key_heads, size.key_heads
+    q, k, v = (random_tensor((size.batch, 1, n, size.width), size.dtype, device) for n in heads)
+    angles = 6 * torch.rand(size.keys, size.width // 2)
+    cos, sin = (turn.to(device, size.dtype) for turn in (angles.cos(), angles.sin()))
+    lengths = torch.full((size.batch,), size.keys - 1, dtype=torch.int32, device=device)
+    options = {"block_table": table, "rotary_interleaved": False}
+    step = partial(flash_attn_with_kvcache, q, *pages, k, v, cos, sin, lengths, **options)
+    return Contest(
+        lambda: step().transpose(1, 2),
+        vendor.appending((q, k, v), (*pages,), table, cos, sin) if device.type == "npu" else {},
+        min_bytes=sum(cache.nbytes for cache in pages),
+        check=assert_agree,
         flops=size.flops(2, size.keys),
     )
 
@@ -214,7 +215,8 @@ def _cpu(
 
 def _ascend(name: str, prepare: Callable[..., Contest], size: Size, **options: Any) -> Case:
     devices = ("sim", "npu") if size.queries <= 2048 else ("npu",)  # The model would take hours.
-    return Case(f"attention {name} {size}", partial(prepare, size, **options), devices=devices)
+    full, small = (partial(prepare, each, **options) for each in (size, size.shrunk()))
+    return Case(f"attention {name} {size}", full, devices=devices, prepare_small=small)
 
 
 _PROMPT = _square(1, 8, 2048, 64)
@@ -243,6 +245,10 @@ CASES = [
         _ascend(name, _decoding, Size(batch, 32, 8, 1, keys, 128, bfloat16), page=page)
         for batch, keys in ((16, 2048), (1, 32768))
         for name, page in (("decoding", 0), ("decoding in pages of 128", 128))
+    ),
+    *(
+        _ascend("appending step", _appending, Size(batch, 32, 8, 1, keys, 128, bfloat16), page=128)
+        for batch, keys in ((16, 2048), (16, 256))
     ),
 ]
 

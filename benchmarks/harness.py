@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
+import math
 import platform
 import statistics
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 import torch_ascend_ops
+from torch_ascend_ops.sim import Launch
+
+from . import card
 
 Call = Callable[[], Any]
 
@@ -21,6 +27,7 @@ OURS = "ours"
 _COPY = "copy"
 _SAMPLE_SECONDS = 0.005  # A sample repeats a quick call for this long, to dwarf the clock's cost.
 _MIN_ROUNDS = 5
+_MOST_MODELLED_FLOPS = 2e11  # Beside a measurement. More would take the host model minutes.
 _CUBE_FLOPS_PER_CYCLE = 24 * 2 * 16**3  # The modelled part's 24 cubes.
 
 
@@ -49,6 +56,8 @@ class Case:
     targets: Mapping[str, float] = field(default_factory=dict)
     # The values of --device that it runs under. "sim" runs `ours` once, on CPU tensors.
     devices: Collection[str] = ("cpu", "npu")
+    # The same on small inputs, for --smoke.
+    prepare_small: Callable[[torch.device], Contest] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,11 @@ class Timing:
     target: float | None
     # Our bytes per second over those of a copy that moves as many, and so meets the same caches.
     copy_share: float | None
-    tflops: float | None  # Ours.
+    tflops: float | None  # Ours. On a card, these two follow from the replayed times.
+    # On a card: the device's time alone, from the replay of a graph, and the host model's for ours.
+    ours_replayed_us: float | None = None
+    peer_replayed_us: float | None = None
+    modelled_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +109,11 @@ class Failure:
         return cls(case.name, peer, " ".join(f"{type(error).__name__}: {error}".split()))
 
 
+def shrunk(shape: Sequence[int]) -> tuple[Any, ...]:
+    """For a case's `prepare_small`."""
+    return tuple(min(size, 128) for size in shape)
+
+
 def describe(shape: Sequence[int], dtype: torch.dtype) -> str:
     """For a case's name: "128x512 float32"."""
     return f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
@@ -120,30 +138,42 @@ def keep_freed_memory() -> None:
         mallopt(mmap_max, 0)
 
 
-def measure(case: Case, device: torch.device, seconds: float) -> list[Timing | Failure]:
-    """Checks ours against each peer, then times those that agree, in turns, for about `seconds`."""
-    contest = _prepare(case, device)
-    synchronize = torch.get_device_module(device).synchronize
-    result, peers, failures = contest.ours(), {}, []
-    synchronize()
-    for name, peer in contest.peers.items():
-        try:
-            expected = peer()
-            synchronize()
-            if name not in contest.unchecked:
-                _compare(contest, result, name, expected)
-            peers[name] = peer
-        except Exception as error:  # The other peers are still worth timing.
-            failures.append(Failure.of(case, name, error))
-    result = expected = None
-    calls = {OURS: contest.ours, **peers}
-    if contest.min_bytes is not None:
-        source = torch.ones(contest.min_bytes // 8, device=device)
-        destination = torch.empty_like(source)
-        calls[_COPY] = lambda: destination.copy_(source)
-    samples = _sample(calls, synchronize, seconds) if peers else {}
-    median = {name: statistics.median(times) for name, times in samples.items()}
-    has_targets = device.type == "cpu" and torch.get_num_threads() == 2
+def measure(
+    case: Case, device: torch.device, seconds: float, smoke: bool = False
+) -> list[Timing | Failure]:
+    """Checks ours against each peer, then times those that agree, in turns, for about `seconds`.
+
+    With `smoke`, it repeats nothing.
+    """
+    with card.own_stream(device):
+        contest = _prepare(case, device)
+        peers, failures = _agreeing_peers(case, contest, device)
+        if not peers:
+            return [*failures]
+        copies = 1
+        if device.type == "npu" and contest.min_bytes:
+            copies = 2 if smoke else card.copies_to_outgrow_l2(contest.min_bytes, device)
+        contests = [contest, *(case.prepare(device) for _ in range(copies - 1))]
+        each = [_calls(one, peers, device) for one in contests]
+        calls = {name: _in_turn([one[name] for one in each]) for name in each[0]}
+        sample = partial(_sample, device=device, seconds=seconds, smoke=smoke)
+        samples = sample(calls)
+        median = {name: statistics.median(times) / copies for name, times in samples.items()}
+        replayed: dict[str, float] = {}
+        modelled = None
+        if device.type == "npu":
+            replays, counts = {}, {}
+            for name, call in calls.items():
+                with _recorded(failures, case, f"{name} in a graph"):
+                    repeats = 1 if smoke else math.ceil(_SAMPLE_SECONDS / (median[name] * copies))
+                    replays[name], counts[name] = card.replay_of(call, repeats), repeats * copies
+            replayed = {n: statistics.median(t) / counts[n] for n, t in sample(replays).items()}
+            if (contest.flops or 0) <= _MOST_MODELLED_FLOPS:
+                with _recorded(failures, case, "the host model"):
+                    ours = _prepare(case, torch.device("cpu")).ours
+                    modelled = _microseconds(_on_the_model(ours, card.cube_cores(device))[1])
+    has_targets = device.type == "cpu" and torch.get_num_threads() == 2 and not smoke
+    on_device = replayed if replayed.keys() == median.keys() else median
     timings = [
         Timing(
             case=case.name,
@@ -155,8 +185,11 @@ def measure(case: Case, device: torch.device, seconds: float) -> list[Timing | F
             ratio=median[peer] / median[OURS],
             ratio_quartiles=_ratio_quartiles(samples[peer], samples[OURS]),
             target=case.targets.get(peer) if has_targets else None,
-            copy_share=median[_COPY] / median[OURS] if _COPY in median else None,
-            tflops=contest.flops and contest.flops / median[OURS] / 1e12,
+            copy_share=on_device[_COPY] / on_device[OURS] if _COPY in on_device else None,
+            tflops=contest.flops and contest.flops / on_device[OURS] / 1e12,
+            ours_replayed_us=replayed[OURS] * 1e6 if OURS in replayed else None,
+            peer_replayed_us=replayed[peer] * 1e6 if peer in replayed else None,
+            modelled_us=modelled,
         )
         for peer in peers
     ]
@@ -166,12 +199,11 @@ def measure(case: Case, device: torch.device, seconds: float) -> list[Timing | F
 def model(case: Case) -> Modelled:
     """Runs ours once on the host model, and checks it against the cpu backend."""
     contest = _prepare(case, torch.device("cpu"))
-    with torch_ascend_ops.use_backend("sim"), torch_ascend_ops.sim.record() as launches:
-        result = contest.ours()
+    result, launches = _on_the_model(contest.ours)
     _compare(contest, result, "the cpu backend", contest.ours())
     traffic = sum(launch.gm_read_bytes + launch.gm_written_bytes for launch in launches)
     cycles = sum(launch.cycles for launch in launches)
-    microseconds = sum(launch.cycles / launch.megahertz for launch in launches)
+    microseconds = _microseconds(launches)
     roofline = sum(launch.roofline_cycles or 0 for launch in launches)
     longest = max(launches, key=lambda launch: launch.cycles)
     return Modelled(
@@ -184,6 +216,57 @@ def model(case: Case) -> Modelled:
         terabytes_per_second=contest.min_bytes and contest.min_bytes / microseconds / 1e6,
         cube_share=contest.flops and contest.flops / (cycles * _CUBE_FLOPS_PER_CYCLE),
     )
+
+
+def _on_the_model(call: Call, cube_cores: int = 24) -> tuple[Any, list[Launch]]:
+    record = torch_ascend_ops.sim.record(cube_cores=cube_cores)
+    with torch_ascend_ops.use_backend("sim"), record as launches:
+        return call(), launches
+
+
+def _microseconds(launches: Sequence[Launch]) -> float:
+    return sum(launch.cycles / launch.megahertz for launch in launches)
+
+
+@contextlib.contextmanager
+def _recorded(failures: list[Failure], case: Case, peer: str) -> Iterator[None]:
+    """Adds any error to `failures`, since the rest of the case is still worth timing."""
+    try:
+        yield
+    except Exception as error:
+        failures.append(Failure.of(case, peer, error))
+
+
+def _agreeing_peers(
+    case: Case, contest: Contest, device: torch.device
+) -> tuple[list[str], list[Failure]]:
+    synchronize = torch.get_device_module(device).synchronize
+    result, peers, failures = contest.ours(), [], list[Failure]()
+    synchronize()
+    for name, peer in contest.peers.items():
+        with _recorded(failures, case, name):
+            expected = peer()
+            synchronize()
+            if name not in contest.unchecked:
+                _compare(contest, result, name, expected)
+            peers.append(name)
+    return peers, failures
+
+
+def _calls(contest: Contest, peers: Sequence[str], device: torch.device) -> dict[str, Call]:
+    calls = {OURS: contest.ours, **{name: contest.peers[name] for name in peers}}
+    if contest.min_bytes is not None:
+        source = torch.ones(contest.min_bytes // 8, device=device)
+        calls[_COPY] = partial(torch.empty_like(source).copy_, source)
+    return calls
+
+
+def _in_turn(calls: Sequence[Call]) -> Call:
+    def each() -> None:
+        for call in calls:
+            call()
+
+    return each if len(calls) > 1 else calls[0]
 
 
 def _prepare(case: Case, device: torch.device) -> Contest:
@@ -199,8 +282,11 @@ def _compare(contest: Contest, result: Any, peer: str, expected: Any) -> None:
         raise AssertionError(f"ours disagrees with {peer}: {error}") from None
 
 
-def _sample(calls: Mapping[str, Call], synchronize: Call, seconds: float) -> dict[str, list[float]]:
+def _sample(
+    calls: Mapping[str, Call], device: torch.device, seconds: float, smoke: bool
+) -> dict[str, list[float]]:
     """Seconds per call, once per round. Taking turns spreads the machine's noise over everyone."""
+    synchronize = torch.get_device_module(device).synchronize
 
     def clock(call: Call, repeats: int) -> float:
         synchronize()
@@ -210,13 +296,15 @@ def _sample(calls: Mapping[str, Call], synchronize: Call, seconds: float) -> dic
         synchronize()
         return (time.perf_counter() - start) / repeats
 
+    if smoke or not calls:
+        return {name: [clock(call, 1)] * 2 for name, call in calls.items()}  # Quartiles need two.
     warmed_up = {name: min(clock(call, 1) for _ in range(3)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = list(calls)
     gc.disable()
     try:
         deadline = time.perf_counter() + seconds
-        while len(samples[OURS]) < _MIN_ROUNDS or time.perf_counter() < deadline:
+        while len(samples[order[0]]) < _MIN_ROUNDS or time.perf_counter() < deadline:
             for name in order:
                 repeats = int(_SAMPLE_SECONDS / warmed_up[name])
                 if repeats:

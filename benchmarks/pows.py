@@ -6,13 +6,15 @@ from functools import partial
 
 import torch
 
-from .harness import Case, Contest, describe
+from .harness import Case, Contest, describe, shrunk
 
 _SHAPE = (4096, 1024)
 
 
-def _prepare(exponent: float, dtype: torch.dtype, device: torch.device) -> Contest:
-    x = (torch.rand(_SHAPE) * 4 + 0.25).to(device, dtype)
+def _prepare(
+    shape: tuple[int, int], exponent: float, dtype: torch.dtype, device: torch.device
+) -> Contest:
+    x = (torch.rand(shape) * 4 + 0.25).to(device, dtype)
     # For 16-bit x, torch.pow rounds the exponent and its intermediate products to 16 bits.
     rtol = 2e-5 if dtype is torch.float32 else 4 * torch.finfo(dtype).eps
     return Contest(
@@ -26,9 +28,10 @@ def _prepare(exponent: float, dtype: torch.dtype, device: torch.device) -> Conte
 def _case(exponent: float, dtype: torch.dtype, target: float | None = None) -> Case:
     return Case(
         f"pows exponent={exponent} {describe(_SHAPE, dtype)}",
-        partial(_prepare, exponent, dtype),
+        partial(_prepare, _SHAPE, exponent, dtype),
         {} if target is None else {"torch": target},
         ("cpu", "npu", "sim"),
+        partial(_prepare, shrunk(_SHAPE), exponent, dtype),
     )
 
 

@@ -6,15 +6,17 @@ from functools import partial
 
 import torch
 
-from .harness import Case, Contest, describe, random_tensor
+from .harness import Case, Contest, describe, random_tensor, shrunk
 
 _SHAPE = (4096, 1024)
 _AXES = {"first axis": 0, "last axis": -1, "all axes": None}
 _FLOAT32_TARGETS = {"first axis": {"torch": 2.0}, "last axis": {"torch": 0.9}}
 
 
-def _prepare(op: str, dtype: torch.dtype, dim: int | None, device: torch.device) -> Contest:
-    x = random_tensor(_SHAPE, dtype, device)
+def _prepare(
+    shape: tuple[int, int], op: str, dtype: torch.dtype, dim: int | None, device: torch.device
+) -> Contest:
+    x = random_tensor(shape, dtype, device)
     peer = partial(torch.sum, dtype=dtype) if op == "reduce_sum" else torch.amax
     dims = (0, 1) if dim is None else dim
     contest = partial(
@@ -26,7 +28,7 @@ def _prepare(op: str, dtype: torch.dtype, dim: int | None, device: torch.device)
     if op == "reduce_max" or not dtype.is_floating_point:
         return contest()
     # Terms cancel, so two orders of summation differ by a share of the terms, not of the result.
-    terms = x.numel() if dim is None else _SHAPE[dim]
+    terms = x.numel() if dim is None else shape[dim]
     tolerance = {"rtol": 2 * torch.finfo(dtype).eps, "atol": 32 * terms**0.5 * torch.finfo().eps}
     return contest(check=partial(torch.testing.assert_close, **tolerance))
 
@@ -34,9 +36,10 @@ def _prepare(op: str, dtype: torch.dtype, dim: int | None, device: torch.device)
 CASES = [
     Case(
         f"{op} {axis} {describe(_SHAPE, dtype)}",
-        partial(_prepare, op, dtype, dim),
+        partial(_prepare, _SHAPE, op, dtype, dim),
         _FLOAT32_TARGETS.get(axis, {}) if dtype is torch.float32 else {},
         ("cpu", "npu", "sim") if dtype.is_floating_point else ("npu", "sim"),
+        partial(_prepare, shrunk(_SHAPE), op, dtype, dim),
     )
     for op in ("reduce_sum", "reduce_max")
     for dtype in (torch.float32, torch.bfloat16, torch.int32)

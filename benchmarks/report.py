@@ -17,6 +17,10 @@ def timed_table(rows: Sequence[Timing]) -> str:
         "ours, µs": lambda row: f"{row.ours_us:,.1f} ±{row.ours_spread / 2:.0%}",
         "peer, µs": lambda row: f"{row.peer_us:,.1f} ±{row.peer_spread / 2:.0%}",
         "ratio": lambda row: f"{row.ratio:.2f}x",
+        "ours replayed, µs": lambda row: _cell(row.ours_replayed_us, ",.1f"),
+        "modelled, µs": lambda row: _cell(row.modelled_us, ",.1f"),
+        "peer replayed, µs": lambda row: _cell(row.peer_replayed_us, ",.1f"),
+        "replayed ratio": _replayed_ratio,
         "target": _target,
         "of copy bandwidth": lambda row: _cell(row.copy_share, ".0%"),
         "GFLOP/s": lambda row: _cell(row.tflops and 1000 * row.tflops, ",.0f"),
@@ -72,6 +76,12 @@ def draw_chart(rows: Sequence[Timing], title: str, path: Path) -> None:
 
 def _cell(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
+
+
+def _replayed_ratio(row: Timing) -> str:
+    if row.ours_replayed_us is None or row.peer_replayed_us is None:
+        return ""
+    return f"{row.peer_replayed_us / row.ours_replayed_us:.2f}x"
 
 
 def _target(row: Timing) -> str:

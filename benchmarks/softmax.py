@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .harness import Case, Contest, describe, random_tensor
+from .harness import Case, Contest, describe, random_tensor, shrunk
 
 Tensors = tuple[Tensor, ...]
 
@@ -61,6 +62,12 @@ def _training(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) 
     )
 
 
+def _case(name: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any) -> Case:
+    prepare = _forward if name == "forward" else _training
+    full, small = (partial(prepare, size, dtype) for size in (shape, shrunk(shape)))
+    return Case(f"softmax {name} {describe(shape, dtype)}", full, prepare_small=small, **options)
+
+
 _DTYPES = (torch.float32, torch.bfloat16)
 _FORWARD_TARGETS = {
     (1024, 1024): {"torch.compile": 3.0},
@@ -70,25 +77,17 @@ _FORWARD_TARGETS = {
 
 CASES = [
     *(
-        Case(f"softmax forward {describe(shape, dtype)}", partial(_forward, shape, dtype), targets)
+        _case("forward", shape, dtype, targets=targets)
         for shape, targets in _FORWARD_TARGETS.items()
         for dtype in _DTYPES
     ),
     *(
-        Case(
-            f"softmax with backward {describe((1024, 1024), dtype)}",
-            partial(_training, (1024, 1024), dtype),
-            {"torch.compile": 2.0},
-        )
+        _case("with backward", (1024, 1024), dtype, targets={"torch.compile": 2.0})
         for dtype in _DTYPES
     ),
     *(
-        Case(
-            f"softmax {name} {describe((4096, 1024), dtype)}",
-            partial(prepare, (4096, 1024), dtype),
-            devices=("sim", "npu"),
-        )
-        for name, prepare in (("forward", _forward), ("with backward", _training))
+        _case(name, (4096, 1024), dtype, devices=("sim", "npu"))
+        for name in ("forward", "with backward")
         for dtype in _DTYPES
     ),
 ]

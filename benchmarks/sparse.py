@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_ascend_ops import Sparse4to2Linear, sparse4to2_pack, sparse4to2_prune
 from torch_ascend_ops._runtime.npu import in_fractal_format
 
-from .harness import Call, Case, Contest
+from .harness import Call, Case, Contest, shrunk
 
 
 def _cpu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> dict[str, Call]:
@@ -31,6 +31,8 @@ def _cpu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor)
 
 
 def _npu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> dict[str, Call]:
+    if x.is_cpu:  # On the host model.
+        return {}
     import torch_npu
 
     dense = partial(
@@ -43,14 +45,14 @@ def _npu_peers(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor)
     }
 
 
-def _contest(m: int, n: int, k: int, device: torch.device) -> Contest:
+def _contest(ascend: bool, m: int, n: int, k: int, device: torch.device) -> Contest:
     # Without AVX-512, oneDNN has no fast kernel that gives bfloat16.
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = torch.bfloat16 if ascend else torch.float32
     x = torch.randint(0, 128, (m, k), dtype=torch.int8).to(device)
     weight = sparse4to2_prune(torch.randint(-128, 128, (n, k), dtype=torch.int8))
     stored = [part.to(device) for part in sparse4to2_pack(weight)]
     scales = torch.full((m,), 2**-7, device=device), (torch.rand(n) / 128).to(device)
-    peers = _npu_peers if device.type == "npu" else _cpu_peers
+    peers = _npu_peers if ascend else _cpu_peers
     return Contest(
         ours=partial(
             torch.ops.ascend.sparse4to2_quant_matmul, x, *stored, *scales, out_dtype=dtype
@@ -95,13 +97,19 @@ CASES = [
     *(
         Case(
             _name(*shape),
-            partial(_contest, *shape),
+            partial(_contest, False, *shape),
             {"torch._int_mm": target, "oneDNN qlinear": target},
+            ("cpu",),
         )
         for shape, target in _TARGETS.items()
     ),
     *(
-        Case(_name(*shape), partial(_contest, *shape), devices=("sim", "npu"))
-        for shape in ((1, 4096, 4096), (512, 4096, 4096))
+        Case(
+            _name(*shape),
+            partial(_contest, True, *shape),
+            devices=("npu",) if shape in _TARGETS else ("sim", "npu"),
+            prepare_small=partial(_contest, True, *shrunk(shape)),
+        )
+        for shape in (*_TARGETS, (1, 4096, 4096), (512, 4096, 4096))
     ),
 ]

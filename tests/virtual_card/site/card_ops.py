@@ -8,8 +8,10 @@ import functools
 import warnings
 
 import card_kernels
+import card_peers
 import card_runtime
 import torch
+import torch_npu
 from card_memory import View
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -30,7 +32,7 @@ _KEPT = {
 }
 _TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _UPDATES = {aten.add_.Tensor, aten.mul_.Tensor, aten.fill_.Scalar, aten.zero_.default}
-_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}  # They cannot be rehearsed on zeros.
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}  # They are not rehearsed on zeros.
 # The host has to wait for these, as on a card; the last because they use the CPU's generator.
 _AT_ONCE = {
     torch.Tag.data_dependent_output,
@@ -43,6 +45,7 @@ def install():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         implemented = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
+        own_kernels = card_kernels.KERNELS | card_peers.KERNELS
         for name in implemented:
             namespace, _, rest = name.partition("::")
             base, _, overload = rest.partition(".")
@@ -51,13 +54,15 @@ def install():
             # torch_npu registers a few kernels for ops that do not exist.
             op = getattr(getattr(getattr(torch.ops, namespace), base, 0), overload or "default", 0)
             if op and not op.is_view and torch.Tag.inplace_view not in op.tags:
-                kernel = card_kernels.KERNELS.get(name) or functools.partial(
+                kernel = own_kernels.get(name) or functools.partial(
                     run if namespace == "aten" else lack, op
                 )
                 _library[namespace == "npu"].impl(rest, kernel, "PrivateUse1")
         _library[0].impl(
             "scaled_dot_product_attention", card_kernels.attention, "AutogradPrivateUse1"
         )
+        _library[1].impl("npu_fusion_attention", card_peers.fusion_attention, "AutogradPrivateUse1")
+        vars(torch_npu).update(card_peers.ATB)
         if hasattr(torch.library, "get_kernel"):  # From torch 2.9.
             for op in (aten.empty.memory_format, aten.empty_strided.default):
                 kernel = functools.partial(junk, torch.library.get_kernel(op, "PrivateUse1"))
@@ -89,7 +94,8 @@ def run(op, *args, **kwargs):
 
     # A rehearsal on the CPU gives shapes and errors. It runs on zeros, unless it needs the values.
     with card_runtime.plain_torch():
-        doubles = {id(t): _double(t, at_once) for t in _tensors(args, kwargs)}
+        byte = int(op.overloadpacket.__name__.rstrip("_") in _DIVISIONS)
+        doubles = {id(t): _double(t, at_once, byte) for t in _tensors(args, kwargs)}
         trial_args, trial_kwargs = tree_map_only(Tensor, lambda t: doubles[id(t)], (args, kwargs))
         trial = op(*trial_args, **trial_kwargs)
     originals = {id(doubles[id(tensor)]): tensor for tensor in written}
@@ -135,12 +141,12 @@ def _place(tensor):
     return tensor.detach().clone() if tensor.is_cpu else View(tensor)
 
 
-def _double(tensor, with_values):
+def _double(tensor, with_values, byte):
     if tensor.is_cpu or with_values:
         return (tensor if tensor.is_cpu else View(tensor).read()).clone()
-    zeros = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-    zeros.untyped_storage().fill_(0)
-    return zeros
+    double = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    double.untyped_storage().fill_(byte)
+    return double
 
 
 def _tensors(*trees):
@@ -170,10 +176,7 @@ def _card_of(op, args, kwargs):
 def _needs_values(op, args):
     if op is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
-    divides_integers = op.overloadpacket.__name__.rstrip("_") in _DIVISIONS and any(
-        not tensor.is_floating_point() for tensor in _tensors(args[1:])
-    )
-    return divides_integers or not _AT_ONCE.isdisjoint(op.tags)
+    return not _AT_ONCE.isdisjoint(op.tags)
 
 
 @functools.cache
