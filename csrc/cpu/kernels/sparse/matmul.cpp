@@ -8,7 +8,10 @@
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
 
-#if defined(ASCEND_OPS_AVX2) && !defined(ASCEND_OPS_AVX512)
+#if defined(ASCEND_OPS_VNNI)
+#define ASCEND_OPS_ONE_TOKEN
+#include "cpu/kernels/sparse/one_token_vnni.h"
+#elif defined(ASCEND_OPS_AVX2) && !defined(ASCEND_OPS_AVX512)
 #define ASCEND_OPS_ONE_TOKEN
 #include "cpu/kernels/sparse/one_token_avx2.h"
 #endif
@@ -72,7 +75,7 @@ bool MultiplyOneToken(const SparseMatmulArgs& args, Task task, int64_t first_blo
   for (int b = 0; b < blocks; ++b) {
     int8_t block[kSparseBlockCols];
     ReadBlock(args, task.first_token, first_block + b, block);
-    if ((x[b] = TokenBlock(block)).HasLowest()) return false;
+    if (!(x[b] = TokenBlock(block)).IsSupported()) return false;
   }
   const SparseWeight weight(args);
   for (int64_t strip = 0; strip < task.strips; ++strip) {

@@ -17,8 +17,8 @@ struct TokenBlock {
     return reinterpret_cast<const __m128i*>(x) + i;
   }
 
-  bool HasLowest() const {
-    return _mm256_movemask_epi8(
+  bool IsSupported() const {
+    return !_mm256_movemask_epi8(
         _mm256_cmpeq_epi8(_mm256_min_epi8(low, high), _mm256_set1_epi8(-128)));
   }
 
