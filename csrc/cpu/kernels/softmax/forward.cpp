@@ -69,16 +69,30 @@ ASCEND_OPS_INLINE Extremes RowExtremes(const RowLayout& layout, const T* x, int6
   using Signed = int16_t __attribute__((vector_size(2 * kWidth)));
   using Unsigned = uint16_t __attribute__((vector_size(2 * kWidth)));
   constexpr uint16_t kLowest = std::is_same_v<T, Float16> ? 0xfc00 : 0xff80;  // -inf
-  Unsigned least = Unsigned{} + kLowest, most = Unsigned{} + 0x8000;
-  Signed highest = (Signed)least;
+  struct Bits {
+    Signed highest;
+    Unsigned least, most;
+  };
+  const auto joined = [](Bits a, Bits b) ASCEND_OPS_INLINE_LAMBDA {
+    return Bits{a.highest > b.highest ? a.highest : b.highest,
+                a.least < b.least ? a.least : b.least, a.most > b.most ? a.most : b.most};
+  };
+  const auto of = [&](int64_t at) ASCEND_OPS_INLINE_LAMBDA {
+    const auto bits = LoadBits<Unsigned>(x + at, AllLanes{});
+    return Bits{(Signed)bits, bits, bits};
+  };
+  Bits found{(Signed)(Unsigned{} + kLowest), Unsigned{} + kLowest, Unsigned{} + 0x8000};
   const int64_t whole = cols & -16;
-#pragma GCC unroll 4
-  for (int64_t col = 0; col < whole; col += kWidth) {
-    const auto bits = LoadBits<Unsigned>(x + layout.Offset(col), AllLanes{});
-    highest = (Signed)bits > highest ? (Signed)bits : highest;
-    least = bits < least ? bits : least;
-    most = bits > most ? bits : most;
+  int64_t col = 0;
+  // A tree hides the comparisons' latency.
+  for (int64_t at = 0; col + 4 * kWidth <= whole;
+       col += 4 * kWidth, at += layout.Offset(4 * kWidth)) {
+    const auto part = [&](int i)
+                          ASCEND_OPS_INLINE_LAMBDA { return of(at + layout.Offset(i * kWidth)); };
+    found = joined(found, joined(joined(part(0), part(1)), joined(part(2), part(3))));
   }
+  for (; col < whole; col += kWidth) found = joined(found, of(layout.Offset(col)));
+  const auto [highest, least, most] = found;
   T max[kWidth], min[kWidth];
   StoreBits(max, highest < 0 ? least : (Unsigned)highest, AllLanes{});
   StoreBits(min, most, AllLanes{});
