@@ -5,7 +5,8 @@
 
 // Element (o, l, i) of [outer, length, inner] is at o * outer_pitch + l * length_pitch + i.
 // Every size is at least 1. When inner is 1, so is length_pitch: CANN's AR pattern, as against RA.
-// Otherwise a pitch may be anything from 0 up. An axis of size 1 has the pitch of a dense tensor.
+// Otherwise, and always on cpu, a pitch may be anything from 0 up. An axis of size 1 has the pitch
+// of a dense tensor.
 typedef struct {
   const void* data;
   int64_t dtype;  // Any of the four.

@@ -137,6 +137,13 @@ def test_makes_no_temporary(backend, dim):
         assert largest_allocation(lambda view=view: argmax(view, dim)) <= x.nbytes / 8
 
 
+@pytest.mark.backends("cpu")
+def test_a_small_tensor_with_a_step_is_read_in_place(backend):
+    x = torch.randn(8, 128)[:, ::2]
+    assert_same(argmax(x, 1), x.argmax(1))
+    assert largest_allocation(lambda: argmax(x, 1)) < x.nbytes
+
+
 @pytest.mark.parametrize("dim", [None, 0, -1])
 @pytest.mark.parametrize("keepdim", [False, True])
 def test_vmap(device, dim, keepdim):

@@ -60,7 +60,8 @@ class Argmax(Operator):
 
     def native(self, backend: str, call: Call) -> Tensor:
         x, dim, keepdim = call
-        x, _, view, out = prepare(self.name, x, () if dim is None else (dim,), keepdim, torch.int64)
+        dims = () if dim is None else (dim,)
+        x, _, view, out = prepare(self.name, backend, x, dims, keepdim, torch.int64)
         if view is not None and view.length <= _MAX_LENGTH:
             _launch(backend, x, view, out)
         elif dim is None or x.dim() == 0:  # The index counts in x's logical order.

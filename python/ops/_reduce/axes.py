@@ -15,6 +15,8 @@ from .._runtime.layout import as_one_axis, dense_strides, empty_strided
 
 FLOATS_AND_INT32 = (*FLOATS, torch.int32)
 _CHEAP_COPY_BYTES = 1 << 15  # Copying this much is quicker than looking for a way round it.
+# The cpu kernels read a row with a step one element at a time. Past this many, a copy is quicker.
+_MOST_STEPPED_ELEMENTS = 1 << 10
 
 Axes = tuple[int, ...]
 
@@ -92,33 +94,34 @@ def axis_view(x: Tensor, start: int, stop: int) -> tuple[Tensor, AxisView]:
 
 
 def prepare(
-    op: str, x: Tensor, dim: Sequence[int], keepdim: bool, dtype: torch.dtype
+    op: str, backend: str, x: Tensor, dim: Sequence[int], keepdim: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Axes, AxisView | None, Tensor]:
     """x or a copy, the reduced axes, the view with which one launch serves, and the result."""
-    axes, view, shape, strides = _plan(op, x.shape, x.stride(), keepdim, *dim)
+    axes, view, shape, strides = _plan(op, backend, x.shape, x.stride(), keepdim, *dim)
     if view is None and x.nbytes <= _CHEAP_COPY_BYTES and not x.is_contiguous():
         x = x.contiguous()
-        view = _plan(op, x.shape, x.stride(), keepdim, *dim)[1]
+        view = _plan(op, backend, x.shape, x.stride(), keepdim, *dim)[1]
     return x, axes, view, empty_strided(x, shape, strides, dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    op: str, shape: torch.Size, strides: Axes, keepdim: bool, *dim: int
+    op: str, backend: str, shape: torch.Size, strides: Axes, keepdim: bool, *dim: int
 ) -> tuple[Axes, AxisView | None, Axes, Axes]:
     sizes, axes = tuple(shape), reduced_axes(op, dim, len(shape))
     result = tuple(reduced_shape(sizes, axes, keepdim))
-    view = None if 0 in sizes else _view(sizes, strides, axes)
+    any_step = backend == "cpu" and shape.numel() <= _MOST_STEPPED_ELEMENTS
+    view = None if 0 in sizes else _view(sizes, strides, axes, any_step)
     return axes, view, result, dense_strides(result)
 
 
-def _view(shape: Sequence[int], strides: Axes, axes: Axes) -> AxisView | None:
+def _view(shape: Sequence[int], strides: Axes, axes: Axes, any_step: bool = False) -> AxisView | None:
     """The last kept axes that are dense in memory are the inner ones, wherever `axes` stand."""
     kept, inner = [axis for axis in range(len(shape)) if axis not in axes], 1
     while kept and (strides[kept[-1]] == inner or shape[kept[-1]] == 1):
         inner *= shape[kept.pop()]
     length, length_pitch = as_one_axis(shape, strides, axes[::-1], inner)
     outer, outer_pitch = as_one_axis(shape, strides, kept[::-1], length * inner)
-    if outer_pitch is None or length_pitch is None or inner == 1 != length_pitch:
+    if outer_pitch is None or length_pitch is None or (inner == 1 != length_pitch and not any_step):
         return None
     return AxisView(outer, length, inner, outer_pitch, length_pitch)

@@ -77,7 +77,7 @@ class _Reduce(Operator):
 
     def native(self, backend: str, call: Call) -> Tensor:
         x, dim, keepdim = call
-        x, axes, view, out = prepare(self.name, x, dim or (), keepdim, x.dtype)
+        x, axes, view, out = prepare(self.name, backend, x, dim or (), keepdim, x.dtype)
         if view is not None:
             native.launch(backend, self.kind, view.length if self.averages else 1, x, view, out)
         elif x.numel():

@@ -105,7 +105,7 @@ template <class T>
 void SearchParts(const AxisView& x, int64_t parts, const Winners<ScalarOf<T>>& winners,
                  const AscendOpsDevice& device) {
   const Pieces<T> pieces(x, parts);
-  if (x.inner == 1) {
+  if (HasAdjacentRows(x)) {
     return pieces.ForEachRange(device, [&](int64_t begin, int64_t end) {
       for (int64_t number = begin; number < end; ++number)
         SearchRow(pieces[number], winners, number);

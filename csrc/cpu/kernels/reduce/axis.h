@@ -11,7 +11,7 @@ namespace ascend_ops::ASCEND_OPS_ISA {
 
 constexpr int kMaxStrip = 1024;     // Columns whose running results stay in the L1 cache.
 constexpr int kMaxPartials = 8192;  // Results of parts, which wait for a second pass.
-constexpr int kRowGroup = 8;        // Rows combined in registers, when inner > 1.
+constexpr int kRowGroup = 8;        // Rows combined in registers, down columns.
 
 // Calls body(T{}) with the element type of any dtype.
 template <class Body>
@@ -102,6 +102,9 @@ ASCEND_OPS_INLINE VectorOf<T> CombineRows(const T* x, int64_t pitch, int64_t row
   return result;
 }
 
+// Whether each result comes from adjacent elements. Otherwise the kernels work down columns.
+inline bool HasAdjacentRows(const AxisView& x) { return x.inner == 1 && x.length_pitch == 1; }
+
 // Into how many parts to cut the reduced axis, when there are too few results to occupy many
 // threads. It depends on the shape alone, so that a sum's bits do not depend on the thread count.
 inline int64_t CountParts(const AxisView& x) {
@@ -143,7 +146,7 @@ class Pieces {
             first, part + 1 < parts_ ? length_ : x_.length - first};
   }
 
-  // When inner is 1: calls body(begin, end) for ranges of piece numbers.
+  // With adjacent rows: calls body(begin, end) for ranges of piece numbers.
   template <class Body>
   void ForEachRange(const AscendOpsDevice& device, const Body& body) const {
     ParallelFor(device, x_.outer * parts_, CeilDiv(kElementsPerThread, length_ + kPieceOverhead),

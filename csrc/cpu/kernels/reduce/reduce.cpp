@@ -87,7 +87,7 @@ template <class Op, class T>
 void ReduceParts(const ReduceArgs& args, int64_t parts, const AscendOpsDevice& device) {
   const AxisView& x = args.x;
   const Pieces<T> pieces(x, parts);
-  if (x.inner == 1) {
+  if (HasAdjacentRows(x)) {
     return pieces.ForEachRange(device, [&](int64_t begin, int64_t end) {
       VectorOf<T> rows[kLanes] = {};
       for (; begin < end; begin += kLanes) {
