@@ -1,10 +1,11 @@
-"""Attention against torch's fused scaled_dot_product_attention, and on a card against torch_npu's.
+"""Attention against torch's fused kernel and those of cpu_peers.py, or on a card torch_npu's.
 
 `python -m benchmarks.attention` prints the peak memory of a long training step instead.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import resource
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,14 +18,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch_ascend_ops import backend_for, flash_attention, use_backend
 from torch_ascend_ops.flash_attn import flash_attn_with_kvcache
 
+from . import cpu_peers
 from . import torch_npu_attention as vendor
-from .harness import Case, Contest, describe, random_tensor
+from .harness import FASTEST, Case, Contest, describe, random_tensor
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _SDPA = "sdpa"
 _READ = "reading the cache"
 _UNPAGED = "ours without pages"
+_FLOAT32 = "ours in float32"
 
 
 class Size(NamedTuple):
@@ -90,6 +93,15 @@ def _dense_contest(
 def _forward(size: Size, device: torch.device, causal: bool = False) -> Contest:
     inputs = size.inputs(device)
     return _dense_contest(size, causal, device, 2, lambda attention: partial(attention, *inputs))
+
+
+def _cpu_forward(size: Size, device: torch.device, causal: bool = False) -> Contest:
+    inputs = size.inputs(device)
+    contest = _dense_contest(size, causal, device, 2, lambda attend: partial(attend, *inputs))
+    peers = {**contest.peers, **cpu_peers.prefill(*inputs, causal)}
+    if size.dtype != float32:
+        peers[_FLOAT32] = partial(flash_attention, *(t.float() for t in inputs), is_causal=causal)
+    return dataclasses.replace(contest, peers=peers, unchecked=[_FLOAT32])
 
 
 def _leaves_and_grad(size: Size, device: torch.device) -> tuple[list[Tensor], Tensor]:
@@ -171,6 +183,8 @@ def _decoding(size: Size, device: torch.device, page: int = 0) -> Contest:
         peers[_SDPA] = partial(scaled_dot_product_attention, *inputs, enable_gqa=True)
         if device.type == "npu":
             peers[vendor.INFERENCE] = partial(vendor.inference, *inputs)
+        else:
+            peers |= cpu_peers.decoding(*inputs)
     # Summing as float32 is torch's quickest way through memory, whatever the cache's type.
     peers[_READ] = lambda: [tensor.view(float32).sum() for tensor in (key, value)]
     return Contest(
@@ -220,20 +234,26 @@ def _ascend(name: str, prepare: Callable[..., Contest], size: Size, **options: A
 
 
 _PROMPT = _square(1, 8, 2048, 64)
+_WIDE_PROMPT = _square(1, 8, 2048, 128, bfloat16)
 _CACHES = {Size(8, 32, 8, 1, 4096, 128, float32): 0.8, Size(8, 32, 8, 1, 4096, 128, bfloat16): 0.65}
 
 CASES = [
-    _cpu("forward", _forward, _PROMPT, {_SDPA: 1.4}),
-    _cpu("forward causal", _forward, _PROMPT, {_SDPA: 1.6}, causal=True),
-    _cpu("forward", _forward, _square(1, 8, 2048, 128, bfloat16), {_SDPA: 1.2}),
+    _cpu("forward", _cpu_forward, _PROMPT, {FASTEST: 1.4}),
+    _cpu("forward", _cpu_forward, _square(8, 12, 512, 64), {FASTEST: 1.4}),
+    _cpu("forward causal", _cpu_forward, _PROMPT, {FASTEST: 1.6}, causal=True),
+    _cpu("forward", _cpu_forward, _WIDE_PROMPT, {_SDPA: 1.4, _FLOAT32: 1.4}),
+    _cpu("with backward", _training, _WIDE_PROMPT),
     _cpu("with backward", _training, _PROMPT),
     _cpu("with backward causal", _training, _PROMPT, {_SDPA: 1.3}, causal=True),
     _cpu("with backward causal", _training, _square(1, 1, 4096, 64), causal=True),
     _cpu("padded batch", _padded, _square(8, 12, 512, 64), {_SDPA: 1.4}),
     _cpu("window of 256", _window, _square(1, 8, 8192, 64), {_SDPA: 20}, window=256),
     _cpu("decoding", _decoding, Size(1, 9, 3, 1, 128, 64, float32), {_SDPA: 0.8}),
-    _cpu("decoding", _decoding, Size(1, 9, 3, 1, 2048, 64, float32)),
-    *(_cpu("decoding", _decoding, size, {_READ: share}) for size, share in _CACHES.items()),
+    _cpu("decoding", _decoding, Size(1, 9, 3, 1, 2048, 64, float32), {FASTEST: 1.4}),
+    *(
+        _cpu("decoding", _decoding, size, {_READ: share, FASTEST: 1.4})
+        for size, share in _CACHES.items()
+    ),
     *(_cpu("decoding in pages of 16", _decoding, s, {_UNPAGED: 0.9}, page=16) for s in _CACHES),
     *(
         _ascend(name + " causal" * causal, prepare, _square(*shape, bfloat16), causal=causal)

@@ -56,7 +56,11 @@ def _growing_cache(device: torch.device) -> Contest:
         )
         for attention in (flash_attention, scaled_dot_product_attention)
     )
-    return Contest(ours, {"sdpa": peer})
+    folded = _in_turn(
+        lambda cache: scaled_dot_product_attention(query.view(1, 3, 3, 64), *cache).view_as(query),
+        caches,
+    )
+    return Contest(ours, {"sdpa": peer, "sdpa with folded heads": folded})
 
 
 CASES = [

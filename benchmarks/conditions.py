@@ -18,6 +18,8 @@ import torch_ascend_ops
 from torch_ascend_ops import _versions
 from torch_ascend_ops._runtime import libraries, npu
 
+_PEERS = "onnxruntime", "openvino"
+
 
 def describe(device: str) -> dict[str, str | int]:
     return {
@@ -26,6 +28,7 @@ def describe(device: str) -> dict[str, str | int]:
         "commit": _commit(),
         "torch": str(torch.__version__),
         "numpy": np.__version__,
+        **{name: found for name in _PEERS if (found := _versions.installed(name))},
         "Python": platform.python_version(),
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
     }

@@ -23,7 +23,8 @@ from . import card
 
 Call = Callable[[], Any]
 
-OURS = "ours"
+OURS = "ours"  # Peers that are our own calls have names that start with this too.
+FASTEST = "the fastest peer"
 _COPY = "copy"
 _SAMPLE_SECONDS = 0.005  # A sample repeats a quick call for this long, to dwarf the clock's cost.
 _MIN_ROUNDS = 5
@@ -52,7 +53,8 @@ class Case:
     name: str
     # Makes the inputs on a device, only once the case is run.
     prepare: Callable[[torch.device], Contest]
-    # By peer, the least ratio of its time to ours that we aim for on 2 CPU threads.
+    # By peer, the least ratio of its time to ours that we aim for on 2 CPU threads. FASTEST
+    # stands for the quickest of the other libraries that compute the same.
     targets: Mapping[str, float] = field(default_factory=dict)
     # The values of --device that it runs under. "sim" runs `ours` once, on CPU tensors.
     devices: Collection[str] = ("cpu", "npu")
@@ -80,6 +82,7 @@ class Timing:
     ours_replayed_us: float | None = None
     peer_replayed_us: float | None = None
     modelled_us: float | None = None
+    fastest: bool = False  # Whether this peer is the quickest of several such libraries.
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,9 @@ def measure(
                     modelled = _microseconds(_on_the_model(ours, card.cube_cores(device))[1])
     has_targets = device.type == "cpu" and torch.get_num_threads() == 2 and not smoke
     on_device = replayed if replayed.keys() == median.keys() else median
+    rivals = [peer for peer in peers if peer not in contest.unchecked and not peer.startswith(OURS)]
+    fastest = min(rivals, key=median.__getitem__, default=None)
+    targets = {fastest if peer == FASTEST else peer: ratio for peer, ratio in case.targets.items()}
     timings = [
         Timing(
             case=case.name,
@@ -184,12 +190,13 @@ def measure(
             peer_spread=_spread(samples[peer]),
             ratio=median[peer] / median[OURS],
             ratio_quartiles=_ratio_quartiles(samples[peer], samples[OURS]),
-            target=case.targets.get(peer) if has_targets else None,
+            target=targets.get(peer) if has_targets else None,
             copy_share=on_device[_COPY] / on_device[OURS] if _COPY in on_device else None,
             tflops=contest.flops and contest.flops / on_device[OURS] / 1e12,
             ours_replayed_us=replayed[OURS] * 1e6 if OURS in replayed else None,
             peer_replayed_us=replayed[peer] * 1e6 if peer in replayed else None,
             modelled_us=modelled,
+            fastest=peer == fastest and len(rivals) > 1,
         )
         for peer in peers
     ]

@@ -13,7 +13,7 @@ from .harness import Failure, Modelled, Timing
 def timed_table(rows: Sequence[Timing]) -> str:
     columns: dict[str, Callable[[Timing], str]] = {
         "case": lambda row: row.case,
-        "peer": lambda row: row.peer,
+        "peer": lambda row: row.peer + " (fastest)" * row.fastest,
         "ours, µs": lambda row: f"{row.ours_us:,.1f} ±{row.ours_spread / 2:.0%}",
         "peer, µs": lambda row: f"{row.peer_us:,.1f} ±{row.peer_spread / 2:.0%}",
         "ratio": lambda row: f"{row.ratio:.2f}x",

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import conditions, pows, report
-from benchmarks.harness import Case, Contest, Timing
+from benchmarks import conditions, cpu_peers, harness, pows, report
+from benchmarks.harness import FASTEST, Case, Contest, Timing
 
 
 def contest(device):
@@ -54,6 +54,32 @@ def test_no_run_is_overwritten_and_an_interrupted_one_keeps_its_cases(run, tmp_p
             run(Case(name, contest), Case("stopped", partial(raises, KeyboardInterrupt())))
     saved = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
     assert [each["results"][0]["case"] for each in saved] == ["one", "two"]
+
+
+def test_the_target_goes_to_the_fastest_library_that_computes_the_same(monkeypatch):
+    seconds = {"ours": 4, "ours too": 1, "for scale": 2, "slow": 9, "quick": 5}
+    peers = dict.fromkeys(list(seconds)[1:], lambda: 0)
+    monkeypatch.setattr(
+        harness, "_sample", lambda *_, **__: {n: [t, t] for n, t in seconds.items()}
+    )
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    case = Case("", lambda _: Contest(lambda: 0, peers, unchecked=["for scale"]), {FASTEST: 1.4})
+    rows = harness.measure(case, torch.device("cpu"), 0)
+    assert [(r.peer, r.ratio, r.target) for r in rows if r.fastest or r.target] == [
+        ("quick", 1.25, 1.4)
+    ]
+
+
+def test_telemetry_is_off_before_a_peer_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "openvino_telemetry.py").touch()
+    (tmp_path / "talkative_peer.py").write_text(
+        "import os\nswitch = os.environ['ORT_DISABLE_TELEMETRY']\n"
+        "try:\n    import openvino_telemetry as sender\nexcept ImportError:\n    sender = None\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    peer = cpu_peers.import_without_telemetry("talkative_peer")
+    assert (peer.switch, peer.sender) == ("1", None)
 
 
 def test_a_busy_machine_is_mentioned(monkeypatch):
