@@ -115,7 +115,9 @@ def _plan(
     return axes, view, result, dense_strides(result)
 
 
-def _view(shape: Sequence[int], strides: Axes, axes: Axes, any_step: bool = False) -> AxisView | None:
+def _view(
+    shape: Sequence[int], strides: Axes, axes: Axes, any_step: bool = False
+) -> AxisView | None:
     """The last kept axes that are dense in memory are the inner ones, wherever `axes` stand."""
     kept, inner = [axis for axis in range(len(shape)) if axis not in axes], 1
     while kept and (strides[kept[-1]] == inner or shape[kept[-1]] == 1):
