@@ -6,6 +6,7 @@ from ._attention.frontends.ring import ring_attention
 from ._attention.frontends.sdpa import flash_attention
 from ._attention.merge import finalize_attention, merge_attention
 from ._attention.slow_path import SlowPathWarning
+from ._integrations.activation import Activation, activate
 from ._integrations.transformers import register_transformers_attention
 from ._pows import pows
 from ._reduce.argmax import argmax
@@ -32,10 +33,12 @@ from ._sparse.linear import Sparse4to2Linear
 __version__ = "0.3.0"
 
 __all__ = [
+    "Activation",
     "SlowPathWarning",
     "SoftmaxStep",
     "SoftmaxStepWithTileMax",
     "Sparse4to2Linear",
+    "activate",
     "argmax",
     "backend_for",
     "finalize_attention",

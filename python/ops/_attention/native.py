@@ -44,6 +44,12 @@ _ABSENT = {
 }
 
 
+def fits_ascend(dtype: torch.dtype, width: int, value_width: int) -> bool:
+    """Whether the Ascend kernels take such tensors, in both passes."""
+    widest, widest_value = _MAX_ASCEND_BACKWARD_WIDTHS
+    return dtype.itemsize == 2 and width <= widest and value_width <= widest_value
+
+
 def is_empty(p: Problem) -> bool:
     """Whether there is nothing for a kernel to do."""
     table = p.block_table

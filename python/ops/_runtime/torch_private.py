@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,13 +14,17 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
+_PLAIN_TYPES = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 check_value = torch._check_value  # Raises ValueError, and takes symbolic conditions.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype), undispatched.
+has_amx = torch.cpu._is_amx_tile_supported
 parse_schema = _C.parse_schema
 tensor_without_data = Tensor._make_wrapper_subclass  # (class, shape, dtype=, device=)
 transform_active = _C._are_functorch_transforms_active
@@ -159,6 +165,78 @@ def subgraph_operator(name: str, function: Callable[..., Any]) -> Callable[..., 
     from torch._higher_order_ops import BaseHOP
 
     return type(name, (BaseHOP,), {"__call__": staticmethod(function)})(name)
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a dense tensor of no subclass, or what a tracer puts in the place of one."""
+    return type(tensor) in _PLAIN_TYPES and not tensor.is_nested and tensor.layout == torch.strided
+
+
+def aten_op(name: str) -> Any:
+    """The default overload, or None if this torch lacks the op."""
+    return getattr(getattr(torch.ops.aten, name, None), "default", None)
+
+
+def redispatch(op: Any) -> Callable[..., Any]:
+    """(keys, *arguments), for a kernel at BackendSelect: the op's kernel for the device."""
+    call, devices = (
+        op._handle.redispatch_boxed,
+        _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect),
+    )
+    return lambda keys, *args, **kwargs: call(keys & devices, *args, **kwargs)
+
+
+def kernel_at(op: Any, key: str) -> Callable[..., Any]:
+    """Calls whatever is registered for that key, with no dispatch."""
+    return functools.partial(op._op_dk, getattr(_C.DispatchKey, key))
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def forget_dispatch(op: Any) -> None:
+    """Tracers remember which of an op's kernels they took."""
+    op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def decomposed_by(op: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """For tracers, which take a composite op apart themselves when autograd is off."""
+    op.py_impl(_C.DispatchKey.CompositeImplicitAutograd)(function)
+    try:
+        yield
+    finally:
+        del op.py_kernels[_C.DispatchKey.CompositeImplicitAutograd]
+        forget_dispatch(op)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """torch.compiler.disable, without the microsecond that its wrapper adds to a call."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+@contextlib.contextmanager
+def cache_keys_tagged(tag: str) -> Iterator[None]:
+    """Adds to torch.compiler.config.cache_key_tag, which a plain assignment sets for one thread."""
+    config: Any = torch.compiler.config
+    entry = config._config["cache_key_tag"]
+    previous, entry.env_value_force = entry.env_value_force, config.cache_key_tag + tag
+    try:
+        yield
+    finally:
+        entry.env_value_force = previous
+
+
+def context_parallel_balances(tensor: Tensor) -> bool | None:
+    """For a DTensor inside context_parallel, whether each rank holds an early and a late slice."""
+    if (dispatcher := getattr(type(tensor), "_op_dispatcher", None)) is None:
+        return None
+    ring = dispatcher._custom_op_handlers.get(aten_op("_scaled_dot_product_flash_attention"))
+    return ring and sys.modules[ring.__module__]._cp_options.enable_load_balance
 
 
 def register_named_tuple(cls: type) -> None:
