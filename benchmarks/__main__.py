@@ -36,6 +36,7 @@ OPS = (
     "documents",
     "variants",
     "generate",
+    "activate",
 )
 
 

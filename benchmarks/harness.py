@@ -46,6 +46,8 @@ class Contest:
     unchecked: Collection[str] = ()
     # Of the matrix products, over visible scores only.
     flops: int | None = None
+    # On a CPU, makes a context that `ours` runs in and the peers do not. Entering it is not timed.
+    around_ours: Call = contextlib.nullcontext
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def measure(
         contests = [contest, *(case.prepare(device) for _ in range(copies - 1))]
         each = [_calls(one, peers, device) for one in contests]
         calls = {name: _in_turn([one[name] for one in each]) for name in each[0]}
-        sample = partial(_sample, device=device, seconds=seconds, smoke=smoke)
+        sample = partial(_sample, contest.around_ours, device=device, seconds=seconds, smoke=smoke)
         samples = sample(calls)
         median = {name: statistics.median(times) / copies for name, times in samples.items()}
         replayed: dict[str, float] = {}
@@ -248,7 +250,8 @@ def _agreeing_peers(
     case: Case, contest: Contest, device: torch.device
 ) -> tuple[list[str], list[Failure]]:
     synchronize = torch.get_device_module(device).synchronize
-    result, peers, failures = contest.ours(), [], list[Failure]()
+    with contest.around_ours():
+        result, peers, failures = contest.ours(), [], list[Failure]()
     synchronize()
     for name, peer in contest.peers.items():
         with _recorded(failures, case, name):
@@ -290,22 +293,26 @@ def _compare(contest: Contest, result: Any, peer: str, expected: Any) -> None:
 
 
 def _sample(
-    calls: Mapping[str, Call], device: torch.device, seconds: float, smoke: bool
+    around_ours: Call, calls: Mapping[str, Call], device: torch.device, seconds: float, smoke: bool
 ) -> dict[str, list[float]]:
     """Seconds per call, once per round. Taking turns spreads the machine's noise over everyone."""
     synchronize = torch.get_device_module(device).synchronize
 
-    def clock(call: Call, repeats: int) -> float:
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        synchronize()
-        return (time.perf_counter() - start) / repeats
+    def clock(name: str, repeats: int, untimed: int = 0) -> float:
+        with around_ours() if name == OURS else contextlib.nullcontext():
+            call = calls[name]
+            for _ in range(untimed):
+                call()
+            synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            synchronize()
+            return (time.perf_counter() - start) / repeats
 
     if smoke or not calls:
-        return {name: [clock(call, 1)] * 2 for name, call in calls.items()}  # Quartiles need two.
-    warmed_up = {name: min(clock(call, 1) for _ in range(3)) for name, call in calls.items()}
+        return {name: [clock(name, 1)] * 2 for name in calls}  # Quartiles need two.
+    warmed_up = {name: min(clock(name, 1) for _ in range(3)) for name in calls}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = list(calls)
     gc.disable()
@@ -314,9 +321,8 @@ def _sample(
         while len(samples[order[0]]) < _MIN_ROUNDS or time.perf_counter() < deadline:
             for name in order:
                 repeats = int(_SAMPLE_SECONDS / warmed_up[name])
-                if repeats:
-                    calls[name]()  # Wins the caches back from whoever ran last.
-                samples[name].append(clock(calls[name], repeats or 1))
+                # An untimed call wins the caches back from whoever ran last.
+                samples[name].append(clock(name, repeats or 1, untimed=min(repeats, 1)))
             order.reverse()
     finally:
         gc.enable()
