@@ -13,5 +13,4 @@ def dtype(backend):
 @pytest.fixture
 def any_size(monkeypatch):
     """Lets small calls reach the CPU kernels too."""
-    monkeypatch.setattr(choice, "_is_faster", lambda *args: True)
-    monkeypatch.setattr(choice, "TINY", 0)
+    monkeypatch.setattr(choice, "least_work", lambda rival: 0)

@@ -1,4 +1,4 @@
-"""Activating and removing: nested, on threads, through torch's registry and around compiled code."""
+"""Activating and removing: nested, on threads, by torch's registry and around compiled code."""
 
 import importlib
 import sys
@@ -27,6 +27,7 @@ def is_active():
 
 
 def registrations():
+    activate().remove()  # The first activation leaves kernels where no call reaches them.
     names = [name for name in torch._C._dispatch_get_all_op_names() if "attention" in name]
     return {name: torch._C._dispatch_dump(name) for name in names if name.startswith("aten::")}
 

@@ -34,7 +34,8 @@ def test_transformer_encoder(masks, options, device, dtype):
     masks = {name: mask.to(device) for name, mask in MASKS[masks].items()}
     (x,) = randn((3, 10, 32), dtype=dtype, device=device)
     expected = model(x, **masks)
-    assert compare(lambda x: model(x, **masks), x) == BOTH_PASSES
+    x.requires_grad_(bool(options))  # One rounding can flip a ReLU, and so change a gradient.
+    assert compare(lambda x: model(x, **masks), x) == (BOTH_PASSES if options else {"forward"})
     with torch.no_grad(), activate(), launches() as seen:
         assert_agree([model.eval()(x, **masks)], [expected])
     assert seen == {"forward": 2}
@@ -81,7 +82,11 @@ def test_a_transformers_model_left_on_sdpa(device, dtype):
 def test_a_diffusers_transformer(device, dtype):
     diffusers = pytest.importorskip("diffusers")
     model = diffusers.Transformer2DModel(
-        num_attention_heads=2, attention_head_dim=16, in_channels=32, cross_attention_dim=24
+        activation_fn="gelu",
+        num_attention_heads=2,
+        attention_head_dim=16,
+        in_channels=32,
+        cross_attention_dim=24,
     ).to(device, dtype)
     inputs = randn((3, 32, 4, 4), (3, 10, 24), dtype=dtype, device=device)
     visible = (~PADDING).to(device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -27,6 +28,7 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
+sim_users = ctypes.c_int64()  # Open blocks that have chosen "sim", for csrc/cpu/gate.cpp to read.
 
 
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
@@ -50,7 +52,7 @@ def backend_for(tensor: Tensor) -> str:
 
 
 def cpu_backend(tensor: Tensor) -> str:
-    backend = _choice.backend or _default()
+    backend = _choice.backend or default_backend()
     return "reference" if backend == "cpu" and tensor.dtype is torch.float64 else backend
 
 
@@ -59,14 +61,16 @@ def choose(backend: str) -> Iterator[None]:
     """Returns to a backend that `backend_for` gave. "npu" is no choice, and changes nothing."""
     previous = _choice.backend
     _choice.backend = backend if backend in CPU_BACKENDS else previous
+    sim_users.value += backend == "sim"
     try:
         yield
     finally:
+        sim_users.value -= backend == "sim"
         _choice.backend = previous
 
 
 @functools.cache
-def _default() -> str:
+def default_backend() -> str:
     if name := os.environ.get(_VARIABLE):
         return _checked(name, _VARIABLE)
     return "reference" if libraries.why_missing("cpu") else "cpu"

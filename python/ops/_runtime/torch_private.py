@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad, profiler
-from torch.overrides import has_torch_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad, profiler
+from torch.overrides import has_torch_function
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -44,17 +44,17 @@ Function: Any = torch.autograd.function._SingleLevelFunction
 allow_function = enable_single_level_autograd_function
 
 
-def _key_set(*names: str) -> Any:
+def key_set(*names: str) -> Any:
     sets = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
     return functools.reduce(operator.or_, sets)
 
 
-def _keys(*names: str) -> int:
-    return _key_set(*names).raw_repr()
+def key_bits(*names: str) -> int:
+    return key_set(*names).raw_repr()
 
 
 def _without(*names: str) -> Callable[[], Any]:
-    return functools.partial(_C._ExcludeDispatchKeyGuard, _key_set(*names))
+    return functools.partial(_C._ExcludeDispatchKeyGuard, key_set(*names))
 
 
 _AUTOGRAD_KEYS = "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"
@@ -63,9 +63,9 @@ below_view_tracking = _without(*_AUTOGRAD_KEYS, "ADInplaceOrView")
 no_autocast = _without(*(name for name in dir(_C.DispatchKey) if name.startswith("Autocast")))
 
 # Dispatch keys that our ops fall through, and with them those of a call that nothing else watches.
-UNSEEN = _keys("ADInplaceOrView", "BackendSelect", "AutocastCPU", "AutocastPrivateUse1")
-PLAIN_CPU, PLAIN_NPU = (_keys(key, f"Autograd{key}") | UNSEEN for key in ("CPU", "PrivateUse1"))
-_AUTOGRAD = PLAIN_CPU & ~_keys("CPU")
+UNSEEN = key_bits("ADInplaceOrView", "BackendSelect", "AutocastCPU", "AutocastPrivateUse1")
+PLAIN_CPU, PLAIN_NPU = (key_bits(key, f"Autograd{key}") | UNSEEN for key in ("CPU", "PrivateUse1"))
+_AUTOGRAD = PLAIN_CPU & ~key_bits("CPU")
 
 
 def dispatch_keys(tensors: Sequence[Tensor | None]) -> int:

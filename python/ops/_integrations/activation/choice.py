@@ -1,4 +1,4 @@
-"""Whether a call goes to our kernels or stays with torch. benchmarks/activate.py checks the rule."""
+"""Whether a call goes to our kernels or stays with torch. benchmarks/activate.py times it."""
 
 from __future__ import annotations
 
@@ -12,20 +12,18 @@ from ..._runtime import torch_private as private
 from ..._runtime.backend import backend_for
 from ..._runtime.checks import FLOATS
 
-# The least work, in the unit of `_work`, that repays a call through Python on a CPU.
+# On one CPU thread, the least `work` that repays a call through Python. It depends on which of
+# torch's kernels would serve the call.
 FUSED, UNFUSED = 1 << 21, 1 << 19
-# Reading a key and its value costs as much as this many queries' products with them.
-_READING = 8
-# Under this many elements in both query and key, a call is never worth FUSED.
-TINY = 1 << 13
+READING = 8  # Reading a key and its value costs as much as this many queries' products with them.
 
-_HAS_MATRIX_UNIT = private.has_amx()
+_HAS_MATRIX_UNIT = private.has_amx()  # torch's fused kernel multiplies bfloat16 on it.
 
 
-def is_ours(query: Tensor, key: Tensor, value: Tensor, least_work: int) -> bool:
-    """Takes [..., tokens, width]. `least_work` says which of torch's kernels is the rival."""
+def is_ours(query: Tensor, key: Tensor, value: Tensor, rival: int) -> bool:
+    """Takes [..., tokens, width], and FUSED or UNFUSED."""
     if (backend := backend_for(query)) == "cpu":
-        return _is_faster(query, key, least_work)
+        return query.dtype in FLOATS and _is_faster(query, key, rival)
     return has_kernel(backend, query.dtype, query.shape[-1], value.shape[-1])
 
 
@@ -35,16 +33,18 @@ def has_kernel(backend: str, dtype: torch.dtype, width: int, value_width: int) -
     return backend == "cpu" or native.fits_ascend(dtype, width, value_width)
 
 
-def _is_faster(query: Tensor, key: Tensor, least_work: int) -> bool:
-    work = _work(query, key)
-    if not isinstance(work, int):  # A comparison would put a guard on a symbolic length.
-        return True
-    if least_work == FUSED and _HAS_MATRIX_UNIT and query.dtype is torch.bfloat16:
-        return work >= least_work and query.shape[-2] < _READING
-    return work >= least_work
+def least_work(rival: int) -> int:
+    """Threads share the work, but not the time in Python."""
+    return rival * torch.get_num_threads()
 
 
-def _work(query: Tensor, key: Tensor) -> int:
-    """Multiply-adds of one of the two products."""
+def work(query: Tensor, key: Tensor) -> int:
     *heads, queries, width = query.shape
-    return math.prod(heads) * (queries + _READING) * key.shape[-2] * width
+    return math.prod(heads) * (queries + READING) * key.shape[-2] * width
+
+
+def _is_faster(query: Tensor, key: Tensor, rival: int) -> bool:
+    if not isinstance(amount := work(query, key), int):  # A comparison would guard a length.
+        return True
+    loses = _HAS_MATRIX_UNIT and rival == FUSED and query.dtype is torch.bfloat16
+    return amount >= least_work(rival) and not (loses and query.shape[-2] >= READING)

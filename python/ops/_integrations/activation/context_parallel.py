@@ -1,6 +1,6 @@
 """torch's context_parallel, which has a ring only for its CUDA kernels.
 
-It passes scaled_dot_product_attention DTensors that are sharded by token. ring_attention serves them.
+It gives scaled_dot_product_attention DTensors that are sharded by token, as ring_attention wants.
 """
 
 from __future__ import annotations

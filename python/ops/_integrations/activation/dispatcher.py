@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ BEFORE_DEVICE = "BackendSelect"
 # Only a call with a tensor subclass or under a mode passes this one, and before autograd.
 SUBCLASSES = "PythonTLSSnapshot"
 
-# A thread may be inside the dispatcher, waiting for the GIL, while its kernel is removed.
 _recent_kernels: deque[Any] = deque(maxlen=1024)
 
 
@@ -29,13 +28,35 @@ def hook(undo: ExitStack, op: Any, kernel: Callable[..., Any], *keys: str) -> No
     undo.callback(private.forget_dispatch, op)
     undo.callback(private.unregister, library)
     private.hide_from_dynamo(kernel)
+    for key in keys:
+        with overriding():
+            library.impl(op, kernel, key, with_keyset=key in (BEFORE_DEVICE, SUBCLASSES))
+        keep_alive(op, key)
+    private.forget_dispatch(op)
+
+
+def hook_before_device(undo: ExitStack, op: Any, kernel: Callable[..., Any]) -> None:
+    """`kernel` returns None for a call that stays with torch."""
+    torch_kernel = private.redispatch(op)
+
+    def either(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        result = kernel(*args, **kwargs)
+        return torch_kernel(keys, *args, **kwargs) if result is None else result
+
+    hook(undo, op, either, BEFORE_DEVICE)
+
+
+@contextmanager
+def overriding() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for key in keys:
-            library.impl(op, kernel, key, with_keyset=key in (BEFORE_DEVICE, SUBCLASSES))
-            if hasattr(torch.library, "get_kernel"):  # From torch 2.9.
-                _recent_kernels.append(torch.library.get_kernel(op, key))
-    private.forget_dispatch(op)
+        yield
+
+
+def keep_alive(op: Any, key: str) -> None:
+    """A thread may be inside the dispatcher, waiting for the GIL, while its kernel is removed."""
+    if hasattr(torch.library, "get_kernel"):  # From torch 2.9.
+        _recent_kernels.append(torch.library.get_kernel(op, key))
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

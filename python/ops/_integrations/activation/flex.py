@@ -1,13 +1,13 @@
 """torch's flex_attention.
 
-It refuses gradients on a CPU and starts a compiler before it reaches the dispatcher. So the function
-itself gets a new body, which also serves whoever imported it earlier.
+It refuses gradients on a CPU and starts a compiler before it reaches the dispatcher. So the
+function itself gets a new body, which also serves whoever imported it earlier.
 """
 
 from __future__ import annotations
 
-import contextlib
 import types
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ _torch_flex_attention = types.FunctionType(
 _torch_flex_attention.__kwdefaults__ = _FUNCTION.__kwdefaults__
 
 
-def install(undo: contextlib.ExitStack) -> None:
+def install(undo: ExitStack) -> None:
     # The new body looks its one global up in torch's module.
     _FUNCTION.__globals__[_ascend_flex_attention.__name__] = _ascend_flex_attention
     undo.callback(setattr, _FUNCTION, "__code__", _FUNCTION.__code__)
@@ -56,12 +56,14 @@ def _ascend_flex_attention(args: tuple[Any, ...], options: dict[str, Any]) -> An
     query, key, value, _, block_mask, _, enable_gqa, *_ = args
     if _is_ours(query, key, value, block_mask, enable_gqa):
         trains = query.requires_grad or key.requires_grad or value.requires_grad
-        if torch.compiler.is_dynamo_compiling() or (trains and query.is_cpu):
-            with contextlib.suppress(TypeError, ValueError):
+        try:
+            # Our loop is the only way to train on a CPU, and a traced call cannot turn back.
+            if (trains and query.is_cpu) or torch.compiler.is_dynamo_compiling():
                 return flex_attention(*args, **options)
-        else:
-            with contextlib.suppress(TypeError, ValueError, Unsupported), refusing_slow_path():
+            with refusing_slow_path():
                 return flex_attention(*args, **options)
+        except (TypeError, ValueError, Unsupported):
+            pass  # torch serves the call, or says what is wrong its own way.
     return _torch_flex_attention(*args, **options)
 
 

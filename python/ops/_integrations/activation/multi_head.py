@@ -20,51 +20,43 @@ from ..._attention.problem import Problem
 from ..._runtime import npu
 from ..._runtime import torch_private as private
 from .choice import UNFUSED, is_ours
-from .dispatcher import BEFORE_DEVICE, hook
+from .dispatcher import hook_before_device
 
 _ATTENTION = private.aten_op("_native_multi_head_attention")
 _LAYER = private.aten_op("_transformer_encoder_layer_fwd")
-_torch_attention, _torch_layer = map(private.redispatch, (_ATTENTION, _LAYER))
 _BY_QUERY_AND_KEY, _BY_BATCH_AND_KEY, _BY_ALL = range(3)  # torch's mask_type.
 
 
 def install(undo: ExitStack) -> None:
-    hook(undo, _ATTENTION, _attention, BEFORE_DEVICE)
+    hook_before_device(undo, _ATTENTION, _attention)
     if npu.cards():  # torch's layer calls the op above, but torch_npu would move it to the CPU.
-        hook(undo, _LAYER, _layer, BEFORE_DEVICE)
+        hook_before_device(undo, _LAYER, _layer)
 
 
-def _layer(keys: Any, x: Tensor, *args: Any) -> Tensor:
-    out = _encoded(x, *args) if x.device.type == "npu" else None
-    return _torch_layer(keys, x, *args) if out is None else out
-
-
-def _encoded(x: Tensor, *args: Any) -> Tensor | None:
+def _layer(x: Tensor, *args: Any) -> Tensor | None:
     """nn.TransformerEncoderLayer. The dispatcher leaves out trailing arguments that are None."""
-    attention, (uses_gelu, norm_first, eps), norms, dense = (
-        args[:6],
-        args[6:9],
-        args[9:13],
-        args[13:17],
-    )
+    uses_gelu, norm_first, eps = args[6:9]
+    norms, dense = (args[9:11], args[11:13]), args[13:17]
     mask, mask_type = (*args[17:], None, None)[:2]
+    attention: tuple[Any, ...] = (*args[:6], mask, False, False, mask_type)
 
     def norm(x: Tensor, number: int) -> Tensor:
-        return layer_norm(x, [x.size(-1)], *norms[2 * number : 2 * number + 2], eps)  # type: ignore[call-arg]
+        weight, bias = norms[number]
+        return layer_norm(x, [x.size(-1)], weight, bias, eps)
 
     def feed_forward(x: Tensor) -> Tensor:
         return linear((gelu if uses_gelu else relu)(linear(x, *dense[:2])), *dense[2:])
 
     y = norm(x, 0) if norm_first else x
-    if (attended := _self_attention(y, y, y, *attention, mask, False, False, mask_type)) is None:
+    if (attended := _self_attention(y, y, y, *attention)) is None:
         return None
     x = x + attended if norm_first else norm(x + attended, 0)
     return x + feed_forward(norm(x, 1)) if norm_first else norm(x + feed_forward(x), 1)
 
 
-def _attention(keys: Any, *args: Any) -> Any:
+def _attention(*args: Any) -> tuple[Tensor, None] | None:
     out = _self_attention(*args)
-    return _torch_attention(keys, *args) if out is None else (out, None)
+    return None if out is None else (out, None)
 
 
 def _self_attention(

@@ -13,67 +13,67 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from ..._attention.frontends.sdpa import flash_attention
 from ..._attention.ops import attention_backward, fused_attention
 from ..._attention.problem import Problem
 from ..._runtime import npu
 from ..._runtime import torch_private as private
-from ..._runtime.backend import backend_for, cpu_backend
+from ..._runtime.backend import backend_for
 from ..._runtime.operator import backend_report
-from . import choice
+from . import gate
 from .choice import FUSED, UNFUSED, is_ours
-from .dispatcher import BEFORE_DEVICE, hook, laid_out_like, with_strides
+from .dispatcher import hook, hook_before_device, laid_out_like, with_strides
 
 _WHOLE = torch.ops.aten.scaled_dot_product_attention.default
 _FORMULA = private.aten_op("_scaled_dot_product_attention_math")
 _FORWARD = private.aten_op("_scaled_dot_product_flash_attention_for_cpu")
 _BACKWARD = private.aten_op("_scaled_dot_product_flash_attention_for_cpu_backward")
 
-_torch_forward, _torch_backward, _torch_whole = map(
-    private.redispatch, (_FORWARD, _BACKWARD, _WHOLE)
-)
 _torch_formula = private.kernel_at(_FORMULA, "CompositeImplicitAutograd")
 _torch_npu_whole = private.kernel_at(_WHOLE, "PrivateUse1")
+_torch_choice = private.kernel_at(private.aten_op("_fused_sdp_choice"), "CPU")
 _REFUSALS = TypeError, ValueError  # torch then serves the call, or says what is wrong its own way.
 
 
 def install(undo: ExitStack) -> None:
-    hook(undo, _FORWARD, _forward, BEFORE_DEVICE)
-    hook(undo, _BACKWARD, _backward, BEFORE_DEVICE)
+    passes = (_FORWARD, _forward), (_BACKWARD, _backward)
+    if gate.is_available():
+        gate.install(undo, passes)
+    else:
+        for op, kernel in passes:
+            hook_before_device(undo, op, kernel)
     hook(undo, _FORMULA, _formula, "CPU", "AutogradCPU")
     undo.enter_context(private.decomposed_by(_FORMULA, _formula))
     if npu.cards():
         hook(undo, _WHOLE, _whole, "AutogradPrivateUse1")
-        hook(undo, _WHOLE, _whole_without_autograd, BEFORE_DEVICE)
+        hook_before_device(undo, _WHOLE, _on_npu)  # For inference mode.
 
 
-def _forward(keys: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if key.numel() < choice.TINY > query.numel() and cpu_backend(query) != "sim":
-        return _torch_forward(keys, query, key, *args, **kwargs)
-    if (p := _fused_problem(query, key, *args, **kwargs)) is not None:
-        try:
-            out, lse = fused_attention(p)
-        except _REFUSALS:
-            pass
-        else:
-            if p.mask is not None:  # torch's backward expects 0 where a query sees no key.
-                lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=0)
-            _, heads, tokens = lse.shape
-            return laid_out_like(out, query), with_strides(lse, (tokens * heads, 1, heads))
-    return _torch_forward(keys, query, key, *args, **kwargs)
+def _forward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
+    if (p := _fused_problem(*args, **kwargs)) is None:
+        return None
+    try:
+        out, lse = fused_attention(p)
+    except _REFUSALS:
+        return None
+    if p.mask is not None:  # torch's backward expects 0 where a query sees no key.
+        lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=0)
+    _, heads, tokens = lse.shape
+    return laid_out_like(out, p.query), with_strides(lse, (tokens * heads, 1, heads))
 
 
-def _backward(keys: Any, grad: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _backward(grad: Tensor | None, *args: Any, **kwargs: Any) -> tuple[Tensor, ...] | None:
     query, key, value, out, lse, dropout_p, is_causal = args
     p = _fused_problem(query, key, value, dropout_p, is_causal, **kwargs)
-    if p is not None and grad is not None:
-        given = out, lse, backend_report(backend_for(query), query), grad, None, False, False
-        try:
-            return attention_backward(p.replace(tokens_first=True), *given)[:3]
-        except _REFUSALS:
-            pass
-    return _torch_backward(keys, grad, *args, **kwargs)
+    if p is None or grad is None:
+        return None
+    given = out, lse, backend_report(backend_for(query), query), grad, None, False, False
+    try:
+        return attention_backward(p.replace(tokens_first=True), *given)[:3]
+    except _REFUSALS:
+        return None
 
 
 def _fused_problem(
@@ -101,71 +101,57 @@ def _fused_problem(
 
 def _formula(*args: Any, **kwargs: Any) -> Any:
     """Its second result is the weights, which scaled_dot_product_attention does not read."""
-    out = None if _is_called_directly(*args, **kwargs) else _attend(*args[:6], **kwargs)
+    out = (
+        _attend(*args[:6], **kwargs) if _is_ours(*args) and _comes_from_sdpa(args, kwargs) else None
+    )
     return _torch_formula(*args, **kwargs) if out is None else (out, None)
 
 
-def _is_called_directly(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    dropout_mask: Tensor | None = None,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> bool:
-    """Whether torch would not have brought this call to the formula. Export's decompositions do."""
-    if dropout_mask is not None or (attn_mask is not None and attn_mask.dtype is torch.bool):
-        return True
-    if dropout_p or not (query.is_cpu and query.dim() == key.dim() == value.dim() == 4):
+def _comes_from_sdpa(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Export calls the formula too, to take the fused op apart, and needs the weights."""
+    mask, _, _, dropout_mask = (*args, *[None] * 4)[3:7]
+    if dropout_mask is not None or (mask is not None and mask.dtype is torch.bool):
         return False
-    if attn_mask is not None and (attn_mask.requires_grad or attn_mask.dim() not in (2, 4)):
-        return False
-    return not query.is_nested and (
-        query.shape[0] == key.shape[0]
-        and (enable_gqa or query.shape[1] == key.shape[1])
-        and key.shape == value.shape
-        and query.stride(3) == key.stride(3) == value.stride(3) == 1
-    )
+    return not args[0].is_cpu or SDPBackend(_torch_choice(*args[:6], **kwargs)) == SDPBackend.MATH
 
 
 def _whole(*args: Any, **kwargs: Any) -> Tensor:
-    out = _attend(*args, **kwargs)
+    out = _on_npu(*args, **kwargs)
     return _torch_npu_whole(*args, **kwargs) if out is None else out
 
 
-def _whole_without_autograd(keys: Any, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    out = _attend(query, *args, **kwargs) if query.device.type == "npu" else None
-    return _torch_whole(keys, query, *args, **kwargs) if out is None else out
+def _on_npu(*args: Any, **kwargs: Any) -> Tensor | None:
+    return _attend(*args, **kwargs) if not args[0].is_cpu and _is_ours(*args) else None
 
 
-def _attend(
+def _attend(*args: Any, **kwargs: Any) -> Tensor | None:
+    """The whole function, with our derivatives."""
+    try:
+        return flash_attention(*args, **kwargs).contiguous()
+    except _REFUSALS:
+        return None
+
+
+def _is_ours(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor | None:
-    """The whole function, with our derivatives. None if the call stays with torch."""
-    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    if not all(map(private.is_plain, tensors)) or min(query.dim(), key.dim(), value.dim()) < 2:
-        return None
+    *_: Any,
+) -> bool:
+    """flash_attention takes some calls for which torch has to raise."""
+    if query.is_nested or key.is_nested or min(query.dim(), key.dim(), value.dim()) < 2:
+        return False
     if not is_ours(query, key, value, UNFUSED) or _needs_torch():
-        return None
-    if key.shape[:-2] != value.shape[:-2] or not all(t.numel() != 0 for t in tensors):
-        return None
-    if attn_mask is not None and (is_causal or not _takes_mask(attn_mask, query)):
-        return None
-    try:
-        out = flash_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    except _REFUSALS:
-        return None
-    return out.contiguous()
+        return False
+    tensors = (query, key, value) if mask is None else (query, key, value, mask)
+    return (
+        all(private.is_plain(tensor) and tensor.numel() != 0 for tensor in tensors)
+        and key.shape[:-2] == value.shape[:-2]
+        and (mask is None or (not is_causal and _takes_mask(mask, query)))
+    )
 
 
 def _needs_torch() -> bool:

@@ -87,8 +87,11 @@ def _problem(
         side if side is not None and 0 <= side < max_k else None
         for side in (window_size_left, window_size_right)
     )
+    query, key, value = map(_heads_first, (query, key, value))
     p = Problem(
-        *map(_heads_first, (query, key, value)),
+        query,
+        key,
+        value,
         query_bounds=cu_seq_q,
         scale=scale,
         min_diagonal=None if left is None else -left,
