@@ -53,6 +53,7 @@ def test_a_failure_leaves_nothing_behind(monkeypatch):
     monkeypatch.setattr(flex, "install", lambda undo: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         activate()
+    monkeypatch.undo()
     assert registrations() == before
 
 

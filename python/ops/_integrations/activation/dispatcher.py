@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -29,7 +29,8 @@ def hook(undo: ExitStack, op: Any, kernel: Callable[..., Any], *keys: str) -> No
     undo.callback(private.unregister, library)
     private.hide_from_dynamo(kernel)
     for key in keys:
-        with overriding():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             library.impl(op, kernel, key, with_keyset=key in (BEFORE_DEVICE, SUBCLASSES))
         keep_alive(op, key)
     private.forget_dispatch(op)
@@ -44,13 +45,6 @@ def hook_before_device(undo: ExitStack, op: Any, kernel: Callable[..., Any]) -> 
         return torch_kernel(keys, *args, **kwargs) if result is None else result
 
     hook(undo, op, either, BEFORE_DEVICE)
-
-
-@contextmanager
-def overriding() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        yield
 
 
 def keep_alive(op: Any, key: str) -> None:

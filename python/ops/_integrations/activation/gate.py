@@ -15,7 +15,7 @@ import torch
 from ..._runtime import backend, libraries
 from ..._runtime import torch_private as private
 from . import choice
-from .dispatcher import hook, keep_alive, overriding
+from .dispatcher import hook, keep_alive
 
 # The Python kernels wait at a key that no tensor has. They stay, for a call that is under way.
 _ASIDE = "PrivateUse3"
@@ -73,8 +73,7 @@ def install(undo: ExitStack, kernels: Sequence[tuple[Any, Callable[..., Any]]]) 
     gates = ours.ascend_ops_gate_forward, ours.ascend_ops_gate_backward
     for (op, kernel), gate in zip(kernels, gates, strict=True):
         _set_aside(op, kernel)
-        with overriding():
-            _check(theirs.aoti_torch_library_impl(handle, op.name().encode(), gate))
+        _check(theirs.aoti_torch_library_impl(handle, op.name().encode(), gate))
         keep_alive(op, "CPU")
 
 
@@ -88,6 +87,9 @@ def _set_aside(op: Any, kernel: Callable[..., Any]) -> None:
         return kernel(*args, **kwargs) or torch_kernel(*args, **kwargs)
 
     hook(_for_good, op, either, _ASIDE)
+    # torch warns once that a kernel is overridden. Only from Python can that be filtered.
+    with ExitStack() as at_once:
+        hook(at_once, op, either, "CPU")
 
 
 def _check(status: int) -> None:
