@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from .._runtime import torch_private as private
 from .._runtime.backend import backend_for, choose
+from .._runtime.checks import is_dtensor
 from .._runtime.operator import (
     Call,
     FollowsBackend,
@@ -105,6 +106,9 @@ class FusedAttention(ReportsBackend, _Forward):
     def vmap(self, size: int, dims: Call, call: Call) -> Any:
         return vmap_rule(self, size, dims, call, results=2), (0, 0, None)
 
+    def sharded(self, p: Problem) -> Outputs:
+        return _attend_shards(self, p)
+
 
 @register
 class FusedAttentionBackward(FollowsBackend):
@@ -182,6 +186,8 @@ def fused_attention(p: Problem) -> tuple[Tensor, Tensor]:
     """out and lse."""
     if torch.compiler.is_dynamo_compiling():
         return torch.ops.ascend.fused_attention.default(*p)[:2]
+    if is_dtensor(p.query):  # Under inference_mode the dispatcher would not reach `sharded`.
+        return _attend_shards(FusedAttention.run, p)[:2]
     if p.captured and private.transform_active():
         # The dispatcher does not look into an optional list, so query must show what vmap maps.
         zeros = [tensor.new_zeros((), dtype=p.query.dtype) for tensor in p.captured]
@@ -192,6 +198,12 @@ def fused_attention(p: Problem) -> tuple[Tensor, Tensor]:
 def attention_backward(p: Problem, *given: Any, **options: Any) -> Gradients:
     """`given` are the backward op's arguments that come before the problem's."""
     return Gradients(*torch.ops.ascend.fused_attention_backward.default(*given, *p, **options))
+
+
+def _attend_shards(attend: Callable[[Problem], Outputs], p: Problem) -> Outputs:
+    from .sharding import attend_shards  # Slow: it imports torch.distributed.tensor.
+
+    return attend_shards(attend, p)
 
 
 def _problem(call: Sequence[Any]) -> Problem:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,13 @@ def check_devices(op: str, call: Any) -> None:
                 f"{op}: {call._fields[i]} must be on {call._fields[0]}'s device, {device}, "
                 f"got {argument.device}"
             )
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Without importing torch.distributed.tensor, which is slow."""
+    if tensor is None or type(tensor) is Tensor:
+        return False
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

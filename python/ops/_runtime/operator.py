@@ -45,6 +45,8 @@ class Operator:
     """(backend, call): the op on "cpu", "sim" or "npu". It returns no views."""
     vmap: Callable[[int, Call, Call], Any]
     """(batch size, each argument's batch axis or None, call): the outputs and their batch axes."""
+    sharded: Callable[[Call], Any]
+    """Optional: the op on DTensors, made of differentiable calls on this rank's shards."""
 
     def __init__(self, op: Any) -> None:
         self.op = op

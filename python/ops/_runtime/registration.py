@@ -11,7 +11,7 @@ from torch import Tensor
 from . import npu
 from . import torch_private as private
 from .backend import cpu_backend
-from .checks import check_devices
+from .checks import check_devices, is_dtensor
 from .operator import TENSOR_LIST, Call, Operator
 
 _LIBRARY = torch.library.Library("ascend", "FRAGMENT")
@@ -84,6 +84,8 @@ def register(cls: _O) -> _O:
         call, kernel = make_call(*args, **kwargs), kernels.get(keys.raw_repr() | private.UNSEEN)
         if kernel and not private.may_differentiate(args):
             return kernel(call)
+        if hasattr(operator, "sharded") and any(map(is_dtensor, operator.tensors(call))):
+            return operator.sharded(call)
         operator.check_derivatives(call)
         if operator.differentiable:
             return differentiated(call)

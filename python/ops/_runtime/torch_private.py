@@ -156,6 +156,15 @@ def after_tracing(function: Callable[[], Any]) -> None:
     InstructionTranslator.current_tx().output.add_cleanup_hook(function)
 
 
+def add_to_cache_keys(tag: str) -> None:
+    """Makes `tag` a part of torch.compiler.config.cache_key_tag, even while that is forced."""
+    config: Any = torch.compiler.config
+    if tag not in config.cache_key_tag:
+        config.cache_key_tag += tag
+    if tag not in config.cache_key_tag:
+        config._config["cache_key_tag"].env_value_force += tag
+
+
 def subgraph_operator(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """An operator `(f, *args)`. Dynamo makes a graph of f, and lifts what f captures to arguments.
 

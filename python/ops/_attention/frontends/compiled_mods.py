@@ -6,6 +6,7 @@ graph is run, or traced for a backend, that graph is the mod that our tracer see
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -46,6 +47,10 @@ def _index_by_tensors(on: bool) -> bool:
     """Runs while Dynamo traces, so that its fake tensors can be indexed by a mod's indices."""
     if on:
         _modes.enter_context(IndexByTensors())
+        if "torch.distributed.tensor" in sys.modules:
+            from ..sharding import WholeTensors
+
+            _modes.enter_context(WholeTensors())
         after_tracing(_modes.close)  # A graph break would skip the call that turns it off.
     else:
         _modes.close()
@@ -59,7 +64,8 @@ def attend_compiled(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
         [()] * 5 if leading is None else [(*leading, tokens, slots), (tokens, 1), (1, slots)]
     )
     dtypes = [compute_dtype(p.query.dtype), *[torch.int64] * 4]
-    examples = [p.query.new_zeros((), dtype=dtypes[i]).expand(s) for i, s in enumerate(shapes)]
+    zeros = [torch.zeros((), dtype=dtype, device=p.query.device) for dtype in dtypes]
+    examples = [zeros[i].expand(shape) for i, shape in enumerate(shapes)]
 
     def both(score: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
         # A subgraph may neither write to its arguments nor return them.

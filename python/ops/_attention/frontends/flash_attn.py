@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.checks import FLOATS
+from ..._runtime.checks import FLOATS, is_dtensor
 from ..cache import Append, append
 from ..checks import check_beside, check_shape, check_tensor, dtype_error, shape_error
 from ..ops import fused_attention
@@ -247,6 +247,8 @@ def appended(
             f"{op}: k, v and cache_seqlens must be given together, and rotary_cos and rotary_sin "
             "only with them"
         )
+    if not torch.compiler.is_dynamo_compiling() and is_dtensor(k_cache):
+        raise TypeError(f"{op} cannot append to a DTensor; pass each tensor's to_local()")
     check_beside(op, "k", k, q)
     tokens = k.shape[1] if k.dim() > 1 else 1
     for name, new, old in (("k", k, k_cache), ("v", v, v_cache)):

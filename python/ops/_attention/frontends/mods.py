@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._runtime import torch_private as private
 from ..._runtime.backend import backend_for, choose
-from ..._runtime.checks import compute_dtype
+from ..._runtime.checks import compute_dtype, is_dtensor
 from ..checks import check_size
 from ..ops import fused_attention
 from ..problem import Problem
@@ -54,6 +55,10 @@ def attend_eagerly(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
         try:
             p = _with_program(p, mods)
         except Unsupported as cause:
+            if is_dtensor(p.query):
+                raise NotImplementedError(
+                    f"{mods.op}: on DTensors a mod must run in the kernels, but {cause}"
+                ) from None
             warn_of_slow_path(backend_for(p.query), str(cause))
         else:
             return fused_attention(p)
@@ -73,8 +78,14 @@ def _with_program(p: Problem, mods: Mods) -> Problem:
         axes = range(4) if per_score else (len(shape) - 2, len(shape) - 1)
         return [tracer.index(axis, mods.q_offset if axis == len(shape) - 2 else 0) for axis in axes]
 
+    gathering: Any = contextlib.nullcontext()
+    if is_dtensor(query):
+        from ..sharding import WholeTensors  # Slow: it imports torch.distributed.tensor.
+
+        gathering = WholeTensors()
+
     def run(mod: Callable[..., Any], *args: Tensor) -> Any:
-        with StandInsFirst():
+        with StandInsFirst(), gathering:
             return mod(*args)
 
     score: Tensor = tracer.score()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._runtime import torch_private as private
 from ..._runtime.backend import backend_for, choose
-from ..._runtime.checks import FLOATS, widen
+from ..._runtime.checks import FLOATS, is_dtensor, widen
 from ..._runtime.operator import backend_report
 from ..merge import merge_attention
 from ..ops import attention_backward, fused_attention
@@ -43,6 +43,8 @@ def ring_attention(
         return torch.compiler.disable(ring_attention)(
             query, key, value, group=group, zigzag=zigzag, **options
         )
+    if any(map(is_dtensor, (query, key, value))):
+        raise TypeError(f"{_OP} takes this rank's slices and no DTensor; pass its to_local()")
     query, key, value = prepare(_OP, query, key, value, enable_gqa)
     shape = query.shape
     if is_causal and shape[-2] != key.size(-2):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # Odd, with well-spread bits: 2^32 times the fractions of the golden ratio and of sqrt(3).
 _MULTIPLIERS = 0x9E3779B9 - (1 << 32), 0xBB67AE85 - (1 << 32)
+_INVERSES = [(pow(m, -1, 1 << 32) + (1 << 31)) % (1 << 32) - (1 << 31) for m in _MULTIPLIERS]
 
 
 def threshold_and_scale(p: float) -> tuple[int, float]:
@@ -22,6 +23,12 @@ def keep_factors(
     by_row, by_col = _mix(base + rows.int()) | 1, _mix(_mix(base) + cols.int()) | 1
     threshold, scale = threshold_and_scale(p)
     return (by_row[..., :, None] * by_col[..., None, :] >= threshold).to(dtype) * scale
+
+
+def seeds_from_head(seeds: Tensor, first: int) -> Tensor:
+    """The seeds that drop for head h what `seeds` drop for head `first + h`."""
+    # This undoes _mix step by step. _fold is its own inverse.
+    return _fold(_fold(_fold(_mix(seeds) + first) * _INVERSES[1]) * _INVERSES[0])
 
 
 def _mix(x: Tensor) -> Tensor:
