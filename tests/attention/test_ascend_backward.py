@@ -11,7 +11,14 @@ from torch_ascend_ops._attention import native
 from torch_ascend_ops._runtime.libraries import Library
 
 from .problems import WILD, check_problem, formula, fused, results, to_device
-from .test_ascend_forward import CAUSAL, make, on_ascend, on_the_model, with_everything
+from .test_ascend_forward import (
+    CAUSAL,
+    make,
+    on_ascend,
+    on_the_model,
+    with_everything,
+    with_latents,
+)
 
 INPUTS = ("query", "key", "value")
 GRADIENTS = tuple(f"grad_{name}" for name in INPUTS)
@@ -49,17 +56,33 @@ def many_blocks(**options):
     return make([9] * 8, [20] * 8, heads=12, key_heads=3, **options)
 
 
+def widest():
+    """Quarters of the queries, halves of the keys, and a last piece of columns that is short."""
+    return make([70], [140], heads=1, width=576, value_width=512, **CAUSAL)
+
+
+def long_rows(**options):
+    """Turns of two blocks, in rows of three: some share their queries, and some change heads."""
+    return make([5], [520], heads=10, key_heads=1, **options)
+
+
 BRANCHES = {
     "whole blocks of width 128": lambda: make([256], [512], heads=1, width=128),
     "blocks of one query and of one key": lambda: make([257], [257], dtype=torch.bfloat16),
-    "the widest, in smaller blocks": lambda: make([130], [140], heads=1, width=256, **CAUSAL),
+    "halves of the queries": lambda: make([130], [140], heads=1, width=256, **CAUSAL),
+    "the widest": widest,
+    "latents in pages": lambda: with_latents(
+        make([3, 3], [150, 9], width=576, keys="paged", page=48, dtype=torch.bfloat16, **CAUSAL)
+    ),
+    "the widest whose keys stay in L1": lambda: long_rows(width=96, value_width=81),
+    "the narrowest whose keys do not": lambda: long_rows(width=97, value_width=145),
     "wide keys and odd values": lambda: make([40], [150], width=137, value_width=3, strided=True),
     "more blocks than slots": many_blocks,
     "a window that trims blocks": lambda: make([300], [800], min_diagonal=-70, **CAUSAL),
     "queries that see nothing": lambda: make([600], [40], heads=1, tokens_first=True, **CAUSAL),
     "an empty band": lambda: make([5], [9], min_diagonal=1, max_diagonal=0, sinks=torch.ones(2)),
     "a boolean mask and all else": lambda: with_everything(70, 300, torch.bool),
-    "a float mask, on the widest": lambda: with_everything(20, 140, torch.float32, width=256),
+    "a float mask, on the widest": lambda: with_everything(20, 140, torch.float32, width=512),
     "many rows of a width just past a repeat": lambda: make([5000], [3], heads=1, width=65),
     "a tight soft cap": lambda: make([40], [70], softcap=0.7),
     "pages that no block ends on": lambda: make([20] * 2, [300, 9], keys="paged", page=7, **CAUSAL),
@@ -236,7 +259,7 @@ def test_the_workspace_grows_no_faster_than_the_inputs(backend, monkeypatch):
 MUTANTS = {
     "the cube does not wait for the vector cores": (
         "attention/backward/cube.h",
-        "    WeightsStored(block.slot).Wait();\n",
+        "WeightsStored(job.block->slot).Wait();",
         "",
         lambda: check(many_blocks()),
         violation("(race|flag)"),
@@ -246,6 +269,27 @@ MUTANTS = {
         "block.to_queries && block.may_hide",
         "false",
         lambda: check_hidden_keys("cpu", torch.bfloat16, CAUSAL),
+        WRONG_VALUE,
+    ),
+    "another head's queries are taken for loaded": (
+        "attention/backward/walk.h",
+        "b.head == line_.head &&",
+        "",
+        lambda: check(long_rows()),
+        WRONG_VALUE,
+    ),
+    "a load replaces operands that are still in use": (
+        "attention/backward/cube.h",
+        "Order<HardEvent::MTE1_MTE2>();",
+        "",
+        lambda: check(widest()),
+        violation("(race|flag)"),
+    ),
+    "a wide gradient repeats its first columns": (
+        "attention/backward/operands.h",
+        "| piece.col / 64",
+        "",
+        lambda: check(widest()),
         WRONG_VALUE,
     ),
     "a missing page is read": (

@@ -37,13 +37,31 @@ def check_both_ways(backend, device, problem, deterministic):
         assert not any(each.unordered_atomics for each in launches), "expected a fixed order"
 
 
-def main_launch(problem):
+def all_launches(problem):
     """On the model, with any numbers for the forward's results."""
-    out = problem["query"]
+    out = problem["query"][..., : problem["value"].size(3)]
     given = {"out": out, "grad_out": out, "lse": torch.full(out.shape[:3], 9.0)}
     with sim.record() as launches:
         launch("sim", "cpu", problem, given)
-    return next(each for each in launches if each.kernel == "attention_backward")
+    return launches
+
+
+def main_launch(problem):
+    return next(each for each in all_launches(problem) if each.kernel == "attention_backward")
+
+
+@on_the_model
+def test_a_long_backward_reaches_45_percent_of_the_cubes_peak(backend):
+    launches = all_launches(make([2048], [2048], heads=6, key_heads=6, width=128))
+    at_peak = 6 * 2048**2 * 5 * 128 / (24 * 4096)
+    assert at_peak > 0.45 * sum(each.cycles for each in launches)
+
+
+@on_the_model
+def test_a_wide_block_stores_each_gradient_once(backend):
+    blocks = main_launch(make([256], [256], heads=1, width=576, value_width=512))
+    squares, gradients = 2 * 256 * 256 * (4 + 2), 256 * (2 * 576 + 512) * 4
+    assert blocks.gm_written_bytes == squares + gradients
 
 
 def sharing_pages(page, keys=300, **options):
@@ -144,6 +162,7 @@ def test_weight_sums_divide_the_gradients(backend, device, dtype):
 TRANSPOSED = {
     "a window": lambda: transposed(make([270], [300], heads=1, min_diagonal=-90, **CAUSAL)),
     "keys of an odd width": lambda: transposed(make([9], [140], width=201, **CAUSAL), ["key"]),
+    "the widest": lambda: transposed(sharing_pages(48, 150, width=570, value_width=300, **CAUSAL)),
     "values alone": lambda: transposed(make([9], [70], value_width=7), ["value"]),
     "pages of 7": lambda: transposed(sharing_pages(7, 50, **CAUSAL)),
     "a window within pages": lambda: transposed(sharing_pages(32, min_diagonal=-250, **CAUSAL)),
@@ -226,9 +245,9 @@ def test_a_hidden_key_may_be_nan(backend, device, hiding):
 
 
 @on_ascend
-@pytest.mark.parametrize("width", [128, 256])
+@pytest.mark.parametrize("width", [128, 576])
 def test_the_most_that_ub_must_hold(backend, device, width):
-    problem = make([21], [270], heads=1, width=width, softcap=200.0, **CAUSAL)
+    problem = make([21], [270], heads=1, width=width, value_width=128, softcap=200.0, **CAUSAL)
     problem = with_blocks(with_dropout(problem), 7, 50, mask_steps=False)
     operands = [operand(problem, "diagonal") / 4 for _ in range(7)] + [operand(problem, "key")]
     operands += [operand(problem, "dense"), torch.randn(1, 1, 1, 9)]
@@ -266,7 +285,9 @@ BLOCKED = {
     "long hidden stretches": lambda: with_blocks(
         make([130], [9000], width=8), 128, 128, (20, 1, 1)
     ),
-    "the widest": lambda: with_blocks(make([140], [300], heads=1, width=256), 64, 64, (4, 1, 1)),
+    "the widest, with dropout": lambda: with_blocks(
+        with_dropout(make([140], [300], heads=1, width=576, value_width=512)), 64, 64, (4, 1, 1)
+    ),
     "nothing visible": lambda: with_blocks(make([130], [300]), 128, 128, (1, 0, 0)),
     "an empty band": lambda: with_blocks(make([9], [9], max_diagonal=-9), 4, 4),
     "more rows than a core weighs at once": lambda: with_blocks(
@@ -340,6 +361,20 @@ MUTANTS = {
         "args.deterministic && p.block_table",
         "false",
         lambda: check_both_ways("sim", "cpu", sharing_pages(48), True),
+        WRONG_VALUE,
+    ),
+    "partial and hidden blocks are taken for full": (
+        "attention/backward/walk.h",
+        "= rows.StatesOf(keys);",
+        "= kAllFull;",
+        lambda: check("sim", "cpu", with_blocks(make([40], [90]), 7, 10, (1, 1, 1))),
+        WRONG_VALUE,
+    ),
+    "dropped weights reach grad_value": (
+        "attention/backward/vector.h",
+        "if (p_.dropout_seeds) ZeroUnless(x, x, kept, count);",
+        "",
+        lambda: check("sim", "cpu", with_dropout(make([11], [70]))),
         WRONG_VALUE,
     ),
     "a sum takes hidden scores": (

@@ -11,7 +11,7 @@ namespace ascend_ops::attention::backward {
 // In proportion to the bytes that a part moves: 3 for a quarter of the largest cell, 9 for all of
 // it.
 __aicore__ inline int32_t WeightOf(const Area& part) {
-  constexpr uint32_t kHalf = kLongestSide / 2;
+  constexpr uint32_t kHalf = kSide / 2;
   return 1 + 2 * (Length(part.queries) > kHalf ? 2 : 1) * (Length(part.keys) > kHalf ? 2 : 1);
 }
 

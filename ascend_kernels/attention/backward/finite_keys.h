@@ -15,7 +15,7 @@ class FiniteKeys : public HalfOfRows {
  public:
   __aicore__ inline FiniteKeys(const Tiling& tiling, const Block& block, const Operand& to)
       : HalfOfRows(tiling.problem.key_transposed ? tiling.problem.width : block.keys,
-                   2 * tiling.step_floats / PitchOf(to)),
+                   OutputElements(tiling) / PitchOf(to)),
         p_(tiling.problem),
         block_(block),
         pitch_(PitchOf(to)),

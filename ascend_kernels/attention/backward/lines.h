@@ -65,16 +65,16 @@ class LineWalk {
   __aicore__ inline void Start(bool columns) {
     line_.is_column = columns;
     member_ = columns ? -1 : 0;
-    at_ = columns ? OnGrid(t_, band_.keys.begin) : OnGrid(t_, band_.queries.end - 1) + t_.side;
+    at_ = columns ? OnGrid(band_.keys.begin) : OnGrid(band_.queries.end - 1) + kSide;
   }
 
   __aicore__ inline bool NextColumn() {
     if (++member_ == p_.group) {
       member_ = 0;
-      at_ += t_.side;
+      at_ += kSide;
     }
     if (at_ >= band_.keys.end) return false;
-    line_.area.keys = Overlap(band_.keys, {at_, at_ + t_.side});
+    line_.area.keys = Overlap(band_.keys, {at_, at_ + kSide});
     line_.area.queries = SeeingQueries(p_, line_.sequence, line_.area.keys);
     return true;
   }
@@ -82,11 +82,11 @@ class LineWalk {
   __aicore__ inline bool NextRow() {
     if (at_ <= band_.queries.begin) {
       ++member_;
-      at_ = OnGrid(t_, band_.queries.end - 1) + t_.side;
+      at_ = OnGrid(band_.queries.end - 1) + kSide;
     }
     if (member_ >= p_.group) return false;
-    at_ -= t_.side;
-    line_.area.queries = Overlap(band_.queries, {at_, at_ + t_.side});
+    at_ -= kSide;
+    line_.area.queries = Overlap(band_.queries, {at_, at_ + kSide});
     line_.area.keys = VisibleKeys(p_, line_.sequence, line_.area.queries);
     return true;
   }
@@ -101,13 +101,13 @@ class LineWalk {
 
 // Takes a line's next cell from `left`, which starts as its area. A column's cells come in the
 // order of the rows, so that each sum gets its terms in one order whichever lines are walked.
-__aicore__ inline Area TakeCell(const Tiling& t, const Line& line, Area& left) {
+__aicore__ inline Area TakeCell(const Line& line, Area& left) {
   Area cell = left;
   if (line.is_column) {
-    cell.queries.begin = Greater(OnGrid(t, left.queries.end - 1), left.queries.begin);
+    cell.queries.begin = Greater(OnGrid(left.queries.end - 1), left.queries.begin);
     left.queries.end = cell.queries.begin;
   } else {
-    cell.keys.end = Lesser<int64_t>(OnGrid(t, left.keys.begin) + t.side, left.keys.end);
+    cell.keys.end = Lesser<int64_t>(OnGrid(left.keys.begin) + kSide, left.keys.end);
     left.keys.begin = cell.keys.end;
   }
   return cell;

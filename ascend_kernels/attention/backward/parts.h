@@ -15,7 +15,7 @@ __host_aicore__ inline bool HasBlockMap(const Problem& p) {
 class PartWalk {
  public:
   __aicore__ inline PartWalk(const Tiling& tiling, const Line& line)
-      : t_(tiling), p_(tiling.problem), line_(line) {
+      : p_(tiling.problem), line_(line) {
     const BlockMap& map = p_.blocks;
     const bool fine = (map.queries % (2 * kPatch) != 0 || map.keys % (2 * kPatch) != 0) &&
                       int64_t{map.queries} * map.keys >= kLeastFineBlock;
@@ -31,7 +31,7 @@ class PartWalk {
   __aicore__ inline bool Next(Area& part) {
     while (!visible_) {
       if (IsEmpty(left_)) return false;
-      part = TakeCell(t_, line_, left_);
+      part = TakeCell(line_, left_);
       if (!HasBlockMap(p_)) return true;
       cell_ = part;
       Survey();
@@ -41,13 +41,13 @@ class PartWalk {
   }
 
  private:
-  static constexpr uint32_t kPatch = kLongestSide / 4;
+  static constexpr uint32_t kPatch = kSide / 4;
   static constexpr uint32_t kFirstQuarter = 0x33;  // Patch (row, col) has bit 4 * row + col.
   // In scores. The states of smaller blocks take longer to read than their scores to compute.
   static constexpr int64_t kLeastFineBlock = 64;
 
   __aicore__ inline Range Patches(const Range& side, uint32_t begin, uint32_t end) const {
-    const int64_t origin = OnGrid(t_, side.begin);
+    const int64_t origin = OnGrid(side.begin);
     return Overlap(side, {origin + begin * kPatch, origin + end * kPatch});
   }
 
@@ -75,7 +75,7 @@ class PartWalk {
       leap = Lesser(leap, hidden_until);
     }
     // On the grid, so that a row's parts are those that the columns find.
-    if (!line_.is_column) left_.keys.begin = Greater(left_.keys.begin, OnGrid(t_, leap));
+    if (!line_.is_column) left_.keys.begin = Greater(left_.keys.begin, OnGrid(leap));
   }
 
   // Two quarters, if each has a visible patch.
@@ -99,7 +99,6 @@ class PartWalk {
             Patches(cell_.keys, cols.begin, cols.end)};
   }
 
-  const Tiling& t_;
   const Problem& p_;
   const Line& line_;
   uint32_t stride_;  // Patches are looked at one by one only if a block may end between them.

@@ -3,6 +3,7 @@
 
 #include "attention/backward/vector.h"
 #include "attention/mask_blocks.h"
+#include "attention/roofline.h"
 
 namespace ascend_ops::attention::backward {
 
@@ -69,9 +70,44 @@ inline Sharing ChooseSharing(const Problem& p, bool deterministic, int64_t cores
 
 // A region's edge ends a block. With scattered pages so small that such blocks would waste more
 // than the further cores bring, each key head's whole cache is one region.
-inline int64_t ChooseRegionTokens(const Problem& p, uint32_t side, int64_t cores) {
-  const bool small_pages = p.key_tokens * cores < kRepeatFloats * p.key_heads;
-  return small_pages ? p.key_batch * p.key_tokens : side;
+inline bool HasSmallPages(const Problem& p, int64_t cores) {
+  return p.key_tokens * cores < kRepeatFloats * p.key_heads;
+}
+
+// The queries of a dense problem that the band shows any key to, and the keys that it shows them.
+inline Range DenseQueries(const Problem& p) {
+  if (p.min_diagonal > p.max_diagonal) return {0, 0};
+  const int64_t shift = p.align_ends ? p.key_tokens - p.query_tokens : 0;
+  return {Greater<int64_t>(-shift - p.max_diagonal, 0),
+          Lesser(p.key_tokens - shift - p.min_diagonal, p.query_tokens)};
+}
+
+inline Range DenseKeys(const Problem& p, const Range& queries) {
+  const int64_t shift = p.align_ends ? p.key_tokens - p.query_tokens : 0;
+  return {Greater<int64_t>(queries.begin + shift + p.min_diagonal, 0),
+          Lesser(queries.end + shift + p.max_diagonal, p.key_tokens)};
+}
+
+// The blocks of a turn mostly share their queries, so turns are long, unless that leaves some cores
+// with 3% more blocks than they need have.
+inline uint32_t ChooseTurnLength(const Problem& p, int64_t cores) {
+  constexpr int64_t kLongestTurn = 32;
+  if (!LengthsAreKnown(p)) {
+    const int64_t rows = (p.query_bounds ? 1 : p.sequences) * p.heads * (p.query_tokens / kSide);
+    return Lesser(rows / cores / 32 + 1, kLongestTurn);
+  }
+  int64_t cells = 0;
+  for (Range left = DenseQueries(p); left.begin < left.end;) {
+    const int64_t end = Lesser(RoundUp(left.begin + 1, kSide), left.end);
+    cells += CellsOf(DenseKeys(p, {left.begin, end}));
+    left.begin = end;
+  }
+  const int64_t each = DivideUp(p.sequences * p.heads * cells, cores);
+  // Blocks on a band's edge take longer, and lie close together where the rows are short.
+  const bool banded = cells < DivideUp(p.query_tokens, kSide) * DivideUp(p.key_tokens, kSide);
+  int64_t length = Lesser(banded ? each / 3 : each, kLongestTurn);
+  while (length > 1 && RoundUp(each, length) > each + each / 32) --length;
+  return Greater<int64_t>(length, 1);
 }
 
 inline void PlanProgramSums(const AttentionBackwardArgs& args, Tiling& t) {
@@ -93,18 +129,16 @@ inline void PlanProgramSums(const AttentionBackwardArgs& args, Tiling& t) {
 inline void PlanSteps(const AscendOpsDevice& device, Tiling& t) {
   constexpr uint32_t kMostFloats = 4096;
   t.step_floats = kMostFloats;
-  while (t.step_floats > kLongestSide && VectorBytes(t) > UsableUbBytes(device)) t.step_floats /= 2;
+  while (t.step_floats > kSide && VectorBytes(t) > UsableUbBytes(device)) t.step_floats /= 2;
 }
 
 // A problem with a BlockMap is dense, so the host can count its rows. Within a round, the cores
 // work on heads whose tensors and sums stay in L2 together.
 inline void PlanCensus(const AscendOpsDevice& device, Tiling& t, Carver& workspace) {
   const Problem& p = t.problem;
-  const int64_t shift = p.align_ends ? p.key_tokens - p.query_tokens : 0;
-  const int64_t begin = Greater<int64_t>(-shift - p.max_diagonal, 0);
-  const int64_t end = Lesser(p.key_tokens - shift - p.min_diagonal, p.query_tokens);
-  if (begin >= end || p.min_diagonal > p.max_diagonal) return;
-  t.rows = p.sequences * p.heads * (DivideUp(end, t.side) - begin / t.side);
+  const Range queries = DenseQueries(p);
+  if (queries.begin >= queries.end) return;
+  t.rows = p.sequences * p.heads * CellsOf(queries);
   t.row_weights = workspace.Take(t.rows);
   t.rounds = DivideUp(t.sum_floats * int64_t{sizeof(float)}, device.l2_bytes / 4);
 }
@@ -119,9 +153,8 @@ inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& d
   t.grad_lse = AddressOf(args.grad_lse);
   t.weight_sums = AddressOf(args.weight_sums);
   t.delta = AddressOf(args.delta);
-  const bool wide = Greater(p.width, p.value_width) * kLongestSide > kOperandElements;
-  t.side = wide ? kLongestSide / 2 : kLongestSide;
   t.sharing = ChooseSharing(p, args.deterministic, device.cube_cores);
+  t.turn_length = t.sharing == Sharing::kByBlock ? ChooseTurnLength(p, device.cube_cores) : 1;
 
   Carver workspace(AddressOf(workspace_start));
   const int64_t query_batch = p.query_bounds ? 1 : p.sequences;
@@ -145,7 +178,7 @@ inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& d
   if (HasBlockMap(p) && t.sharing == Sharing::kByBlock) PlanCensus(device, t, workspace);
   if (args.deterministic && p.block_table) {
     t.page_uses = workspace.Take(p.key_batch);
-    t.region_tokens = ChooseRegionTokens(p, t.side, device.cube_cores);
+    t.one_region = HasSmallPages(p, device.cube_cores);
   }
   PlanProgramSums(args, t);
   PlanSteps(device, t);
@@ -153,10 +186,10 @@ inline Plan MakePlan(const AttentionBackwardArgs& args, const AscendOpsDevice& d
   // Each factor is capped, so that the product cannot overflow.
   const auto capped = [&](int64_t count) { return Lesser(count, device.cube_cores); };
   const int64_t cores =
-      capped(capped(p.sequences) * capped(p.heads) * capped(DivideUp(p.query_tokens, t.side)) *
-             capped(DivideUp(slots, t.side)));
-  const int64_t rows = Lesser<int64_t>(t.side, p.query_tokens);
-  const int64_t keys = RoundUp(Lesser<int64_t>(t.side, slots), kRepeatFloats);
+      capped(capped(p.sequences) * capped(p.heads) * capped(DivideUp(p.query_tokens, kSide)) *
+             capped(DivideUp(slots, kSide)));
+  const int64_t rows = Lesser<int64_t>(kSide, p.query_tokens);
+  const int64_t keys = RoundUp(Lesser<int64_t>(kSide, slots), kRepeatFloats);
   t.slot_square_floats = RoundUp(rows, 2) * keys;  // Whole lines.
   t.slot_key_floats = keys * t.grad_key.pitch / 2;
   t.slots = workspace.Take(cores * kSlots * SlotFloats(t));

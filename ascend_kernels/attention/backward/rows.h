@@ -26,22 +26,26 @@ class RowTiles {
   __aicore__ inline RowTiles(const Gradient& shape, uint32_t most_rows)
       : shape_(shape),
         left_(ShareOfThisCore(shape.batch * shape.heads * shape.tokens)),
-        tile_rows_(Lesser(most_rows, kTileRows)) {}
+        tile_rows_(Lesser(most_rows, kTileRows)),
+        batch_(left_.begin / shape.tokens / shape.heads),
+        head_(left_.begin / shape.tokens % shape.heads),
+        token_(left_.begin % shape.tokens) {}
 
   __aicore__ inline bool Next(Step& step) {
     if (left_.begin == left_.end) return false;
-    const int64_t line = left_.begin / shape_.tokens, token = left_.begin % shape_.tokens;
-    const uint32_t rows =
-        Lesser(Lesser(left_.end - left_.begin, shape_.tokens - token), tile_rows_);
-    step = {left_.begin, line / shape_.heads, line % shape_.heads, token, rows, true};
+    const uint32_t rows = Lesser(Lesser(Length(left_), shape_.tokens - token_), tile_rows_);
+    step = {left_.begin, batch_, head_, token_, rows, true};
     left_.begin += rows;
+    token_ += rows;
+    if (token_ == shape_.tokens) token_ = 0, ++head_;
+    if (head_ == shape_.heads) head_ = 0, ++batch_;
     return true;
   }
 
  private:
   const Gradient& shape_;
   Range left_;
-  int64_t tile_rows_;
+  int64_t tile_rows_, batch_, head_, token_;  // The last three are those of the next row.
 };
 
 // Zeroes this core's share of the sums, a tile at a time.

@@ -23,10 +23,15 @@ struct StepLayout {
   uint32_t lse_blocks, delta_blocks, counted;
 };
 
+// Of 16 bits: a step of both squares, or at least one of the block's keys.
+__host_aicore__ inline uint32_t OutputElements(const Tiling& t) {
+  return Greater(2 * t.step_floats, t.grad_key.pitch);
+}
+
 __host_aicore__ inline BufferSizes StepBuffers(const Tiling& t) {
   const StepLayout layout(t);
   constexpr uint32_t kBytes = sizeof(float);
-  return {(layout.delta + kCoreRows) * kBytes, t.step_floats * kBytes,
+  return {(layout.delta + kCoreRows) * kBytes, OutputElements(t) * 2,
           layout.counted * kBytes + t.step_floats / 8};
 }
 

@@ -13,7 +13,7 @@ namespace ascend_ops::attention::backward {
 // next, which a vector instruction can follow. The copies out, which need no alignment in global
 // memory, make up for the lines' own offsets.
 constexpr uint32_t kSumLines = kBlockFloats;
-constexpr uint32_t kSumPitch = kLongestSide + kCoreRows + kBlockFloats;  // Off the banks' cycle.
+constexpr uint32_t kSumPitch = kSide + kCoreRows + kBlockFloats;  // Off the banks' cycle.
 constexpr uint32_t kKeptSumFloats = kSumLines * kSumPitch;
 
 inline uint32_t ProgramSumsBytes(const Tiling& t) {

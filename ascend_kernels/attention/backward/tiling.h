@@ -6,11 +6,8 @@
 
 namespace ascend_ops::attention::backward {
 
-// Queries and keys are cut into square blocks, with the longest side that keeps the rows of a
-// query, key or value within kOperandElements.
-constexpr uint32_t kLongestSide = 256;
-constexpr uint32_t kOperandElements = 256 * 128;
-constexpr uint32_t kCoreRows = kLongestSide / 2;  // The most that a vector core has of one block.
+constexpr uint32_t kSide = 256;            // Queries and keys are cut into square blocks.
+constexpr uint32_t kCoreRows = kSide / 2;  // The most that a vector core has of one block.
 
 // Which blocks go to one core. Blocks add into the gradients' sums, whose bits repeat only if a
 // single core makes each sum.
@@ -47,12 +44,12 @@ struct Tiling {
   int64_t sum_floats;                         // Of all three.
   DeviceAddress slots;
   uint32_t slot_square_floats, slot_key_floats;
-  uint32_t side;
   Sharing sharing;
+  uint32_t turn_length;  // The consecutive blocks, lines or key heads that go to one core.
   // If not 0, an int32 for each page: 2 if it is used more than once. Such a page's keys go not to
   // the core that has their column, but to the one that has their region of the cache.
   DeviceAddress page_uses;
-  int64_t region_tokens;
+  uint32_t one_region;  // Whether a region is a key head's whole cache, or else kSide tokens.
   // If not 0, blocks are dealt out by weight. Each core gets a share in each of `rounds`.
   DeviceAddress row_weights;  // An int32 for each of the grid's `rows` that the band crosses.
   int64_t rows, rounds;
@@ -61,8 +58,11 @@ struct Tiling {
   ProgramSum sums[kMaxProgramSums];
 };
 
-__aicore__ inline int64_t OnGrid(const Tiling& t, int64_t index) {
-  return index & -int64_t{t.side};
+__aicore__ inline int64_t OnGrid(int64_t index) { return index & -int64_t{kSide}; }
+
+// The cells of the grid that a range of queries or keys lies in. It is not empty.
+__host_aicore__ inline int64_t CellsOf(const Range& range) {
+  return (range.end - 1) / kSide - range.begin / kSide + 1;
 }
 
 __aicore__ inline GlobalTensor<float> SumsOf(const Gradient& gradient, int64_t batch, int64_t head,

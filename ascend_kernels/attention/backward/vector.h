@@ -123,8 +123,8 @@ class Weights : public HalfOfRows {
       VectorBarrier();
       ZeroUnless(grad, grad, kept, count);
     }
-    SubtractFromRows(grad, scratch[at_.delta_blocks], step);
-    SubtractFromRows(x, scratch[at_.lse_blocks], step);
+    SubtractFromRows(grad, scratch[at_.delta_blocks], step, work);
+    SubtractFromRows(x, scratch[at_.lse_blocks], step, work);
     AscendC::Exp(x, x, count);
     VectorBarrier();
     AscendC::Mul(grad, grad, x, count);
@@ -171,12 +171,22 @@ class Weights : public HalfOfRows {
     SpreadOverBlocks(scratch[at_.lse_blocks], lse, end_ - begin_);
   }
 
+  // An instruction for each strip of 64 columns would read the banks that it has just written. With
+  // a copy of its row's value for each repeat, one instruction runs through the whole step.
   __aicore__ inline void SubtractFromRows(const LocalTensor<float>& x,
-                                          const LocalTensor<float>& blocks,
-                                          const Step& step) const {
-    const Lines<> lines{x, block_.pitch};
-    const Lines<> values{blocks[(step.row - begin_) * kBlockFloats], kBlockFloats, 0};
-    Apply<Binary::kSub>(lines, lines, values, step.rows, block_.pitch);
+                                          const LocalTensor<float>& blocks, const Step& step,
+                                          const LocalTensor<float>& work) const {
+    const uint32_t strips = block_.pitch / kRepeatFloats;
+    LocalTensor<float> values = blocks[(step.row - begin_) * kBlockFloats];
+    if (strips > 1) {
+      const Lines<> by_row{values, kBlockFloats, 0};
+      const uint32_t width = strips * kBlockFloats;
+      Apply<Binary::kSecond>({work, width}, by_row, by_row, step.rows, width);
+      values = work;
+    }
+    const Lines<> repeats{x, kRepeatFloats};
+    Apply<Binary::kSub>(repeats, repeats, {values, kBlockFloats, 0}, step.rows * strips,
+                        kRepeatFloats);
   }
 
   const Tiling& t_;

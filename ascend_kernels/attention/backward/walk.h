@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/backward/census.h"
+#include "attention/backward/turns.h"
 
 namespace ascend_ops::attention::backward {
 
@@ -12,6 +13,8 @@ struct Block {
   uint32_t rows, keys;
   uint32_t pitch;  // Of its squares in the slot, in floats.
   uint32_t slot;
+  // Both count a core's blocks. The second stays the same while the head and the queries do.
+  uint64_t number, rows_number;
   bool to_queries, to_keys;  // Whether it adds to grad_query; to grad_key and grad_value.
   bool may_hide;
   StateSet states, mask_states;  // In the problem's two maps.
@@ -40,6 +43,7 @@ class BlockWalk {
         lines_(tiling),
         line_(lines_.line()),
         parts_(tiling, line_),
+        turns_(tiling.turn_length, core_, cores_),
         shares_(tiling, core_, cores_) {}
 
   __aicore__ inline bool Next(Block& block) {
@@ -47,6 +51,7 @@ class BlockWalk {
     for (; attention::IsEmpty(keys); keys = TakeKeys()) {
       if (!NextPart()) return false;
     }
+    ++block_.number;
     block = block_;
     block.key = keys.begin;
     block.keys = Length(keys);
@@ -71,22 +76,17 @@ class BlockWalk {
   }
 
   __aicore__ inline bool TakesLine() {
-    if (t_.sharing == Sharing::kByBlock) return !t_.row_weights || shares_.EnterRow();
+    if (t_.row_weights) return shares_.EnterRow();
+    if (t_.sharing == Sharing::kByBlock) return !turns_.Skip(CellsOf(line_.area.keys));
     // A column's query heads add to the same sums, so they share a turn.
     const bool opens_line = !line_.is_column || line_.head == line_.key_head * p_.group;
-    if (t_.sharing == Sharing::kByLine ? opens_line : line_.opens_key_head) has_turn_ = TakeTurn();
+    if (t_.sharing == Sharing::kByLine ? opens_line : line_.opens_key_head)
+      has_turn_ = turns_.Take();
     return has_turn_ || MayShare();
   }
 
   __aicore__ inline bool TakesPart(const Area& part) {
-    return t_.sharing != Sharing::kByBlock || (t_.row_weights ? shares_.Take(part) : TakeTurn());
-  }
-
-  // Turns go up the cores and down again, which evens out work that shrinks along a sequence.
-  __aicore__ inline bool TakeTurn() {
-    const bool mine = turn_ == core_ || turn_ == 2 * cores_ - 1 - core_;
-    turn_ = turn_ + 1 == 2 * cores_ ? 0 : turn_ + 1;
-    return mine;
+    return t_.sharing != Sharing::kByBlock || (t_.row_weights ? shares_.Take(part) : turns_.Take());
   }
 
   __aicore__ inline bool MayShare() const { return line_.is_column && t_.page_uses; }
@@ -95,6 +95,9 @@ class BlockWalk {
   __aicore__ inline void Open(const Area& part) {
     const Range &queries = part.queries, &keys = keys_left_ = part.keys;
     Block& b = block_;
+    const bool same_rows = b.sequence.index == line_.sequence.index && b.head == line_.head &&
+                           b.query == queries.begin && b.rows == Length(queries);
+    if (!same_rows) ++b.rows_number;
     b.sequence = line_.sequence;
     b.head = line_.head;
     b.key_head = line_.key_head;
@@ -137,17 +140,22 @@ class BlockWalk {
   // Whether this core adds to the run's sums. A run in a shared page is cut to one region.
   __aicore__ inline bool Owns(KeyRun& run) const {
     if (ReadIndex(t_.page_uses, run.batch) < 2) return has_turn_;
-    const int64_t token = run.batch * p_.key_tokens + run.token, region = token / t_.region_tokens;
-    run.keys = Lesser<int64_t>(run.keys, (region + 1) * t_.region_tokens - token);
-    return (region * p_.key_heads + line_.key_head) % cores_ == core_;
+    uint32_t region = 0;
+    if (!t_.one_region) {
+      const uint64_t token = run.batch * p_.key_tokens + run.token;
+      region = token / kSide;
+      run.keys = Lesser<uint32_t>(run.keys, kSide - token % kSide);
+    }
+    return static_cast<uint32_t>(region * p_.key_heads + line_.key_head) % cores_ == core_;
   }
 
   const Tiling& t_;
   const Problem& p_;
-  int64_t cores_, core_, turn_ = 0;
+  uint32_t cores_, core_;
   LineWalk lines_;
   const Line& line_;
   PartWalk parts_;
+  Turns turns_;
   Shares shares_;
   bool has_turn_ = false;
   Block block_{};

@@ -25,8 +25,7 @@ from .reference.dropout import threshold_and_scale
 from .sequences import read_spans, with_mask_by_slot
 
 _OPEN = 1 << 40  # A diagonal this far out hides nothing.
-_MAX_ASCEND_WIDTHS = 576, 512  # kMaxAscendKeyWidth, kMaxAscendValueWidth
-_MAX_ASCEND_BACKWARD_WIDTHS = 256, 256
+_MAX_ASCEND_WIDTHS = {"query": 576, "value": 512}  # kMaxAscendKeyWidth, kMaxAscendValueWidth
 _MAX_SCATTERED = 1 << 16  # kMaxScatteredTable
 _RANGES = "query_bounds", "key_bounds", "key_begins", "key_ends", "block_table"
 # What a field holds if the call does not use its feature.
@@ -61,7 +60,7 @@ def is_empty(p: Problem) -> bool:
 def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
     """Raises Unsupported, before any launch, if the backend has no kernel for the problem."""
     if backend != "cpu":
-        _check_for_ascend(p, _MAX_ASCEND_WIDTHS)
+        _check_for_ascend(p)
     fields: dict[str, Any] = {}
     if p.mask_last_keys:
         p = _with_last_keys_mask(backend, p, fields)
@@ -84,7 +83,7 @@ def forward(backend: str, p: Problem) -> tuple[Tensor, Tensor]:
 def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     """The same for the backward op. Its sums are float32, or None if not asked for."""
     if backend != "cpu":
-        _check_for_ascend(p, _MAX_ASCEND_BACKWARD_WIDTHS)
+        _check_for_ascend(p)
     p = with_mask_by_slot(p)
     deterministic = p.deterministic or torch.are_deterministic_algorithms_enabled()
     fields, totals = dict[str, Any](), dict[Any, Tensor]()
@@ -103,12 +102,12 @@ def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     return [*grads, totals.get("mask"), slopes, totals.get("captured")]
 
 
-def _check_for_ascend(p: Problem, widths: tuple[int, int]) -> None:
+def _check_for_ascend(p: Problem) -> None:
     if p.query.itemsize != 2:
         raise Unsupported(f"query is {p.query.dtype}; convert the inputs to bfloat16 or float16")
-    for name, tensor, most in ("query", p.query, widths[0]), ("value", p.value, widths[1]):
-        if tensor.shape[3] > most:
-            raise Unsupported(f"{name} has width {tensor.shape[3]}; keep it to {most}")
+    for name, most in _MAX_ASCEND_WIDTHS.items():
+        if (width := getattr(p, name).shape[3]) > most:
+            raise Unsupported(f"{name} has width {width}; keep it to {most}")
 
 
 def _with_last_keys_mask(backend: str, p: Problem, fields: dict[str, Any]) -> Problem:
