@@ -63,7 +63,7 @@ class CubeCore {
         if (step.opens_slab) key_ring_.BeginUse(0);
         if (!IsEmpty(used)) {
           const EvenRows<float> to{ProductsAt(t_, core_, slot)[used.begin - keys.begin],
-                                   t_.step_keys};
+                                   t_.step_pitch};
           matmul_.StoreProduct(p_.key_transposed ? Form::kAB : Form::kABt, to, queries,
                                KeysFrom(keys_[i], used.begin - part.begin, p_.key_transposed),
                                {rows, static_cast<uint32_t>(Length(used)), p_.width});
@@ -95,7 +95,7 @@ class CubeCore {
         value_ring_.EndUse();
       }
     }
-    TotalsReady(slot).Signal<PIPE_FIX>();
+    TotalsReady().Signal<PIPE_FIX>();
   }
 
  private:
@@ -142,7 +142,7 @@ class CubeCore {
     for (uint32_t at = 0; at < step.keys; at += most) {
       const uint32_t keys = Lesser(step.keys - at, most);
       LoadMatrix(probability_ring_.BeginFill(rows), ProbabilitiesAt<T>(t_, core_, slot)[at], rows,
-                 keys, 2 * t_.step_keys);
+                 keys, 2 * t_.step_pitch);
       probability_ring_.EndFill();
       matmul_.StoreProduct(p_.value_transposed ? Form::kABt : Form::kAB, total,
                            probability_ring_.BeginUse(rows),

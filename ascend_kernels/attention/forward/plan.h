@@ -70,22 +70,26 @@ inline void FitCubeCore(Tiling& t, int64_t cores) {
   const bool wide = !FitsL1(t);
   t.panel_rows = Lesser<int64_t>(kPanelRows, p.group * p.query_tokens);
   if (wide) {
-    t.step_keys = 128;
     t.values_in_keys = ValuesAreKeys(p);
-    if (t.values_in_keys) t.lag = 1;  // A slab then stays from its step's beginning to its end.
+    // A slab of latents stays until its step has ended. Three of 96 keys fit beside the widest
+    // queries, so that one can be on its way. Spans need whole granules.
+    t.step_keys = t.values_in_keys && !UsesSpans(p) ? 96 : 128;
+    if (t.values_in_keys) t.lag = 1;
     for (t.key_slots = t.values_in_keys ? kMaxKeySlots : 2; !FitsL1(t);) --t.key_slots;
   }
+  t.step_pitch = RoundUp(t.step_keys, kRepeatFloats);
   t.panels = BestPanels(t, cores);
   t.probability_slots = 2;
   if (!FitsL1(t)) t.probability_slots = 1;
 }
 
-// Cores start one after another, so a short merge is quicker on a few.
+// Cores start one after another, so a short merge is quicker on a few. Half of them are
+// enough for HBM's rate.
 inline int64_t MergeCores(const Tiling& t, int64_t cores) {
   constexpr int64_t kFloatsInAStart = 2048;
   const LikelySequence likely(t);
   const int64_t rows = t.problem.sequences * t.problem.heads * likely.queries;
-  const int64_t floats = rows * Greater<int64_t>(likely.splits, 8) * t.value_pitch;
+  const int64_t floats = rows * likely.splits * t.value_pitch;
   const auto pays = [&](int64_t n) { return n * (n - 1) * kFloatsInAStart <= 2 * floats; };
   return t.partial_rows ? LargestThatFits(cores, pays) : 0;
 }
@@ -93,23 +97,31 @@ inline int64_t MergeCores(const Tiling& t, int64_t cores) {
 // In whole cycles of the bank groups, so that what follows stays half a cycle off the inputs.
 inline uint32_t ScratchBytes(const Tiling& t) {
   uint32_t bytes = 2 * kSpreadFloats * sizeof(float);
-  for (uint32_t pitch = kRepeatFloats; pitch <= t.step_keys; pitch += kRepeatFloats) {
+  for (uint32_t pitch = kRepeatFloats; pitch <= t.step_pitch; pitch += kRepeatFloats) {
     const TileShape tile{ChunkRows(t.tile_floats, pitch), pitch, pitch, TileLayout::kNd};
     bytes = Greater(bytes, RowScratchFloats(tile) * uint32_t{sizeof(float)});
   }
   return RoundUp(bytes, kBankCycleFloats * sizeof(float));
 }
 
+// With these, a vector core's half of a full step is three chunks instead of four.
+constexpr uint32_t kLargeTileFloats = 24 * kMaxTilePitch;
+
 // Every instruction has a start-up, so large tiles and passes count for more than a second slot
 // for the results.
 inline bool FitVectorCore(Tiling& t, int64_t ub_bytes) {
-  for (t.pass_floats = kMaxTileFloats; t.pass_floats >= t.step_keys; t.pass_floats /= 2) {
-    const uint32_t least_tile = Greater(t.pass_floats, kBlockFloats * t.step_keys);
-    for (t.tile_floats = kMaxTileFloats; t.tile_floats >= least_tile; t.tile_floats /= 2) {
-      t.scratch_bytes = ScratchBytes(t);
-      for (t.result_slots = 2; t.result_slots > 0; --t.result_slots) {
-        if (VectorCoreBytes(t) <= ub_bytes) return true;
-      }
+  const auto fits = [&](uint32_t tile_floats, uint32_t result_slots) {
+    t.tile_floats = tile_floats;
+    t.result_slots = result_slots;
+    t.scratch_bytes = ScratchBytes(t);
+    return VectorCoreBytes(t) <= ub_bytes;
+  };
+  t.pass_floats = kMaxTileFloats;
+  if (t.problem.program.gradient.end == 0 && fits(kLargeTileFloats, 2)) return true;
+  for (; t.pass_floats >= t.step_pitch; t.pass_floats /= 2) {
+    const uint32_t least_tile = Greater(t.pass_floats, kBlockFloats * t.step_pitch);
+    for (uint32_t tile = kMaxTileFloats; tile >= least_tile; tile /= 2) {
+      if (fits(tile, 2) || fits(tile, 1)) return true;
     }
   }
   return false;
@@ -124,7 +136,7 @@ inline void LayOutWorkspace(Plan& plan, DeviceAddress workspace) {
     next += RoundUp(floats * sizeof(float), kLineBytes);
     return part;
   };
-  t.products = take(plan.cube_cores * kSlots * t.panel_rows * t.step_keys);
+  t.products = take(plan.cube_cores * kSlots * t.panel_rows * t.step_pitch);
   t.totals = take(plan.cube_cores * kSlots * t.panels * t.panel_rows * t.value_pitch);
   t.partial_out = take(t.partial_rows * t.value_pitch);
   t.partial_softmax = take(2 * t.partial_rows);
@@ -156,7 +168,7 @@ inline bool MakePlan(const AttentionArgs& args, const AscendOpsDevice& device,
                              : DivideUp(p.table_width * p.key_tokens, kShortKeys);
   const int64_t tasks = p.sequences * p.key_heads * splits * DivideUp(likely.panels, t.panels);
   plan.cube_cores = p.query_bounds ? device.cube_cores : Lesser(device.cube_cores, tasks);
-  plan.merge_cores = MergeCores(t, device.cores);
+  plan.merge_cores = MergeCores(t, device.cube_cores);
   LayOutWorkspace(plan, workspace);
   return true;
 }

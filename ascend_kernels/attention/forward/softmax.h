@@ -82,7 +82,7 @@ class OnlineSoftmax {
       AscendC::Compare(choice_, max, limits_[row], AscendC::CMPMODE::LE, kCoreRows);
       VectorBarrier();
       AscendC::Select(shift, choice_, state_.shift[row], max,
-                      AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE, tile.rows);
+                      AscendC::SELMODE::VSEL_CMPMASK_SPR, tile.rows);
     }
     VectorBarrier();
     if (!first_ && row + tile.rows == rows_) {  // Early, so that End need not wait for the weights.

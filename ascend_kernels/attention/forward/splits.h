@@ -33,17 +33,21 @@ __host_aicore__ inline uint32_t WantedSplits(uint32_t queries, uint32_t tasks) {
   return Lesser(kMaxSplits, Greater(kMaxSplits / queries, 2 * kRoundTasks / tasks));
 }
 
+// A sequence gets one split for each this many keys at most, since a split's result has to be
+// written and merged.
+__host_aicore__ inline uint32_t KeysForASplit(const Tiling& t, const PanelGrid& grid, uint32_t queries) {
+  constexpr uint32_t kResultsPerKey = 32;
+  const uint32_t results = grid.heads * Lesser(queries, kPanelRows) * t.value_pitch;
+  return Greater(Greater(kShortKeys, 2 * queries), results / kResultsPerKey);
+}
+
 // The keys of each split but the last.
 __host_aicore__ inline uint32_t SplitKeys(const Tiling& t, uint32_t queries, uint32_t keys) {
   if (keys <= kShortKeys) return keys;
   const Problem& p = t.problem;
   const PanelGrid grid(p.group, queries);
   const uint32_t tasks = p.key_heads * grid.Panels(), wanted = WantedSplits(queries, tasks);
-  // A split's result has to be written and merged, which pays only if it has many keys.
-  constexpr uint32_t kResultsPerKey = 32;
-  const uint32_t results = grid.heads * Lesser(queries, kPanelRows) * t.value_pitch;
-  const uint32_t least = Greater(Greater(kShortKeys, 2 * queries), results / kResultsPerKey);
-  uint32_t splits = Lesser(wanted, DivideUp(keys, least));
+  uint32_t splits = Lesser(wanted, DivideUp(keys, KeysForASplit(t, grid, queries)));
   // A second round that leaves cores idle takes longer than one full round.
   if (splits < 2 * kRoundTasks / tasks) splits = Lesser(splits, kRoundTasks / tasks);
   return splits > 1 ? RoundUp(DivideUp(keys, splits), kSplitUnit) : keys;
@@ -63,9 +67,10 @@ inline int64_t MostPartialRows(const Tiling& t) {
     rows = Lesser(p.heads * (sequences * kMaxSplits + queries * by_tasks),
                   p.heads * queries * Lesser<int64_t>(kMaxSplits, by_keys));
   } else {
-    const uint32_t tasks = p.key_heads * PanelGrid(p.group, queries).Panels();
-    const int64_t splits = Lesser<int64_t>(WantedSplits(queries, tasks), by_keys);
-    if (splits < 2 || slots <= 2 * queries) return 0;
+    const PanelGrid grid(p.group, queries);
+    const int64_t splits = Lesser<int64_t>(WantedSplits(queries, p.key_heads * grid.Panels()),
+                                           DivideUp(slots, KeysForASplit(t, grid, queries)));
+    if (splits < 2) return 0;
     rows = sequences * p.heads * queries * splits;
   }
   const int64_t of_one = Greater<int64_t>(p.heads * kMaxSplits, 2 * kRoundTasks * kPanelRows);

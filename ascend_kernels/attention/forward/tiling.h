@@ -27,7 +27,7 @@ struct Tiling {
   uint32_t statistic_count;  // 1 or all.
 
   // A cube core has kSlots of each. A row of probabilities overwrites its own products.
-  DeviceAddress products;  // [panel_rows, step_keys] floats: a step's q . k
+  DeviceAddress products;  // [panel_rows, step_pitch] floats: a step's q . k
   DeviceAddress totals;    // [panels, panel_rows, value_pitch] floats: a task's running outputs
   // The results of splits, [splits, heads, queries] for one sequence after another.
   DeviceAddress partial_out;      // Rows of value_pitch floats.
@@ -38,6 +38,7 @@ struct Tiling {
   uint32_t panels;      // Of a task.
   uint32_t panel_rows;  // The most that a panel has.
   uint32_t step_keys;
+  uint32_t step_pitch;  // Those in whole repeats.
   uint32_t lag;
   uint32_t key_slots;  // In L1, for one part of a slab each.
   uint32_t probability_slots;
@@ -69,13 +70,13 @@ __host_aicore__ inline uint32_t ChunkRows(uint32_t tile_floats, uint32_t pitch) 
 }
 
 __aicore__ inline GlobalTensor<float> ProductsAt(const Tiling& t, int64_t core, uint32_t slot) {
-  return ArrayAt<float>(t.products)[(core * kSlots + slot) * t.panel_rows * t.step_keys];
+  return ArrayAt<float>(t.products)[(core * kSlots + slot) * t.panel_rows * t.step_pitch];
 }
 
-// Rows lie 2 * step_keys apart.
+// Rows lie 2 * step_pitch apart.
 template <typename T>
 __aicore__ inline GlobalTensor<T> ProbabilitiesAt(const Tiling& t, int64_t core, uint32_t slot) {
-  return ArrayAt<T>(t.products)[(core * kSlots + slot) * t.panel_rows * t.step_keys * 2];
+  return ArrayAt<T>(t.products)[(core * kSlots + slot) * t.panel_rows * t.step_pitch * 2];
 }
 
 __aicore__ inline GlobalTensor<float> TotalsAt(const Tiling& t, int64_t core, uint32_t task_slot,
@@ -88,7 +89,7 @@ __aicore__ inline GlobalTensor<float> TotalsAt(const Tiling& t, int64_t core, ui
 // kSlots steps back, and the cube core has waited for them before it comes round again.
 __aicore__ inline Handover ProductsReady(uint32_t slot) { return Handover(slot); }
 __aicore__ inline Handover ProbabilitiesReady(uint32_t slot) { return Handover(kSlots + slot); }
-__aicore__ inline Handover TotalsReady(uint32_t slot) { return Handover(2 * kSlots + slot); }
-static_assert(3 * kSlots <= Handover::kFlags);
+__aicore__ inline Handover TotalsReady() { return Handover(2 * kSlots); }  // Counts the steps.
+static_assert(2 * kSlots < Handover::kFlags);
 
 }  // namespace ascend_ops::attention::forward

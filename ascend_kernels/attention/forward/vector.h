@@ -61,11 +61,12 @@ class VectorCore {
   }
 
   __aicore__ inline void End(const Step& step, uint32_t) {
+    const Rows mine = Mine(step);
+    const bool finishes = step.last && mine.count > 0;
+    if (finishes) finisher_.Finish(step, mine, State(step), scratch_, Seen());
     AwaitTotals(step.last ? ended_ + 1 : ended_);  // The steps before this one have long ended.
     ++ended_;
-    const Rows mine = Mine(step);
-    if (!step.last || mine.count == 0) return;
-    finisher_.Finish(step, mine, State(step), scratch_, Seen());
+    if (!finishes) return;
     MultiplyTotal(step, mine,
                   step.task->sequence.splits > 1 ? Destination::kPartial : Destination::kOut);
   }
@@ -92,9 +93,7 @@ class VectorCore {
 
   // Waits until the cube core has ended this many steps.
   __aicore__ inline void AwaitTotals(int64_t steps) {
-    for (; awaited_ < steps; ++awaited_, awaited_slot_ = NextSlot(awaited_slot_)) {
-      TotalsReady(awaited_slot_).Wait();
-    }
+    for (; awaited_ < steps; ++awaited_) TotalsReady().Wait();
   }
 
   // Starts to load the chunk of `all` that begins at `row`, if there is one.
@@ -112,30 +111,33 @@ class VectorCore {
     const Sequence& sequence = step.task->sequence;
     const uint32_t pitch = RoundUp(step.keys, kRepeatFloats);
     const uint32_t most = ChunkRows(t_.tile_floats, pitch);
-    const Rectangle all{mine.count, RoundUp(step.keys, kBlockFloats), t_.step_keys, pitch};
-    const GlobalTensor<float> from = ProductsAt(t_, core_, slot)[mine.first * t_.step_keys];
+    const Rectangle all{mine.count, RoundUp(step.keys, kBlockFloats), t_.step_pitch, pitch};
+    const GlobalTensor<float> from = ProductsAt(t_, core_, slot)[mine.first * t_.step_pitch];
     const bool biased =
         step.spans.count > 0 || scores_.Biases(sequence, {panel.query, panel.query + panel.queries},
                                                {step.key, step.key + step.keys});
-    Fetch(from, all, 0, most);
+    // The short chunk comes first. It arrives soonest, and the last one hides the next step's load.
+    uint32_t rows = RoundUp((mine.count - 1) % most + 1, kBlockFloats);
+    Fetch(from, all, 0, rows);
     softmax_.Start(State(step), mine.count, step.first);
-    for (uint32_t row = 0; row < mine.count; row += most) {
-      const uint32_t rows = Lesser(mine.count - row, most), first = mine.first + row;
+    for (uint32_t row = 0; row < mine.count; row += rows, rows = most) {
+      rows = Lesser(mine.count - row, rows);
+      const uint32_t first = mine.first + row;
       const LocalTensor<float> x = inputs_.BeginUse();
       scores_.Scale(x, rows * pitch);
       for (HeadRuns runs(panel, first, rows); biased && !runs.Done(); runs.Next()) {
         scores_.Bias(x[runs.Row() * pitch], sequence,
                      step.Tile(runs.Head(), runs.Query(), runs.Rows()));
       }
-      Fetch(from, all, row + most, most);  // Sooner, and this chunk's mask would wait for it.
+      Fetch(from, all, row + rows, most);  // Sooner, and this chunk's mask would wait for it.
       softmax_.Weigh(x, row, {rows, pitch, step.keys, TileLayout::kNd});
       const LocalTensor<T> y = results_.BeginFill().template ReinterpretCast<T>();
       Narrow(y, x, rows * pitch);
       if (p_.dropout_seeds) Drop(y, x, step, {panel, first, rows});
       inputs_.EndUse();
       results_.HandOver();
-      Store(ProbabilitiesAt<T>(t_, core_, slot)[first * 2 * t_.step_keys], y,
-            {rows, RoundUp(step.keys, kFractalCols), 2 * t_.step_keys, pitch});
+      Store(ProbabilitiesAt<T>(t_, core_, slot)[first * 2 * t_.step_pitch], y,
+            {rows, RoundUp(step.keys, kFractalCols), 2 * t_.step_pitch, pitch});
       results_.EndUse();
     }
     return softmax_.End();
@@ -211,7 +213,6 @@ class VectorCore {
   // Counts of this core's steps.
   int64_t begun_ = 0, ended_ = 0, awaited_ = 0;
   int64_t begun_by_panel_[kMaxPanels] = {};  // Up to each panel's latest.
-  uint32_t awaited_slot_ = 0;
 };
 
 }  // namespace ascend_ops::attention::forward

@@ -120,24 +120,32 @@ class StepWalk {
   uint32_t panel_ = 0;
 };
 
-// Calls core.Begin(step, slot) for each step of a cube core, and core.End `lag` steps later,
-// also across tasks.
+// Counts steps, and gives each its slot: 1, and then 0, 1, 2 over and over.
+struct StepCursor {
+  __aicore__ inline void Advance() { slot = count++ == 0 ? 0 : NextSlot(slot); }
+
+  int64_t count = 0;
+  uint32_t slot = 1;
+};
+
+// Calls core.Begin(step, slot) for each step of a cube core, and core.End `lag` steps later, also
+// across tasks. A slot's first use is slow, as its lines have to enter L2. So the first step ends
+// early and hands its slot to the third, which gives the vector cores work during that time.
 template <typename Core>
 __aicore__ inline void RunSteps(Core& core, const Tiling& tiling, int64_t cube_core) {
   StepWalk walk(tiling, cube_core);
   Step steps[kSlots];
-  bool more = true;
-  for (uint32_t next = 0, oldest = 0, open = 0; more || open > 0;) {
-    more = more && walk.Next(steps[next]);
+  StepCursor begun, ended;
+  for (bool more = true; more || ended.count < begun.count;) {
+    more = more && walk.Next(steps[begun.slot]);
     if (more) {
-      core.Begin(steps[next], next);
-      next = NextSlot(next);
-      ++open;
+      core.Begin(steps[begun.slot], begun.slot);
+      begun.Advance();
     }
-    if (open > (more ? tiling.lag : 0)) {
-      core.End(steps[oldest], oldest);
-      oldest = NextSlot(oldest);
-      --open;
+    const uint32_t lag = !more ? 0 : ended.count == 0 ? 1 : tiling.lag;
+    if (begun.count - ended.count > lag) {
+      core.End(steps[ended.slot], ended.slot);
+      ended.Advance();
     }
   }
 }
