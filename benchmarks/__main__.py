@@ -33,6 +33,7 @@ OPS = (
     "pows",
     "sparse",
     "attention",
+    "serving",
     "documents",
     "variants",
     "generate",

@@ -41,15 +41,15 @@ inline bool ValuesAreKeys(const Problem& p) {
 inline uint32_t BestPanels(const Tiling& t, int64_t cores) {
   const Problem& p = t.problem;
   if (UsesSpans(p) || t.values_in_keys) return 1;
-  const LikelySequence likely(t);
-  const int64_t groups = p.sequences * p.key_heads * (LengthsAreKnown(p) ? likely.splits : 1);
+  const LikelySequence guess(t);
+  const int64_t groups = p.sequences * p.key_heads * (LengthsAreKnown(p) ? guess.splits : 1);
   // Under a causal mask tasks differ in length, and only a round there and back evens them out.
-  const bool uneven = p.max_diagonal < p.key_tokens && 4 * likely.queries > p.key_tokens;
+  const bool uneven = p.max_diagonal < p.key_tokens && 4 * guess.queries > p.key_tokens;
   const auto traffic = [&](int64_t panels) {
-    const int64_t tasks = groups * DivideUp(likely.panels, panels);
+    const int64_t tasks = groups * DivideUp(guess.panels, panels);
     const int64_t rounds = RoundUp(DivideUp(tasks, cores), uneven ? 2 : 1);
     // For a key: each score is moved twice as float and twice in 16 bits.
-    return rounds * (Lesser(panels, likely.panels) * t.panel_rows * 12 +
+    return rounds * (Lesser(panels, guess.panels) * t.panel_rows * 12 +
                      (p.width + p.value_width) * sizeof(half));
   };
   uint32_t best = 1;
@@ -87,9 +87,9 @@ inline void FitCubeCore(Tiling& t, int64_t cores) {
 // enough for HBM's rate.
 inline int64_t MergeCores(const Tiling& t, int64_t cores) {
   constexpr int64_t kFloatsInAStart = 2048;
-  const LikelySequence likely(t);
-  const int64_t rows = t.problem.sequences * t.problem.heads * likely.queries;
-  const int64_t floats = rows * likely.splits * t.value_pitch;
+  const LikelySequence guess(t);
+  const int64_t rows = t.problem.sequences * t.problem.heads * guess.queries;
+  const int64_t floats = rows * guess.splits * t.value_pitch;
   const auto pays = [&](int64_t n) { return n * (n - 1) * kFloatsInAStart <= 2 * floats; };
   return t.partial_rows ? LargestThatFits(cores, pays) : 0;
 }
@@ -161,12 +161,12 @@ inline bool MakePlan(const AttentionArgs& args, const AscendOpsDevice& device,
   t.band_heads = Lesser(p.key_heads, Greater<int64_t>(device.l2_bytes / 4 / head_bytes, 1));
   FitCubeCore(t, device.cube_cores);
   if (!FitVectorCore(t, UsableUbBytes(device))) return false;
-  const LikelySequence likely(t);
+  const LikelySequence guess(t);
   // Fewer keys than there are slots can make more splits.
   const int64_t splits = LengthsAreKnown(p) || !t.partial_rows
-                             ? likely.splits
+                             ? guess.splits
                              : DivideUp(p.table_width * p.key_tokens, kShortKeys);
-  const int64_t tasks = p.sequences * p.key_heads * splits * DivideUp(likely.panels, t.panels);
+  const int64_t tasks = p.sequences * p.key_heads * splits * DivideUp(guess.panels, t.panels);
   plan.cube_cores = p.query_bounds ? device.cube_cores : Lesser(device.cube_cores, tasks);
   plan.merge_cores = MergeCores(t, device.cube_cores);
   LayOutWorkspace(plan, workspace);

@@ -81,8 +81,8 @@ class OnlineSoftmax {
     } else {
       AscendC::Compare(choice_, max, limits_[row], AscendC::CMPMODE::LE, kCoreRows);
       VectorBarrier();
-      AscendC::Select(shift, choice_, state_.shift[row], max,
-                      AscendC::SELMODE::VSEL_CMPMASK_SPR, tile.rows);
+      AscendC::Select(shift, choice_, state_.shift[row], max, AscendC::SELMODE::VSEL_CMPMASK_SPR,
+                      tile.rows);
     }
     VectorBarrier();
     if (!first_ && row + tile.rows == rows_) {  // Early, so that End need not wait for the weights.

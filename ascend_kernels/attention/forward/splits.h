@@ -35,7 +35,8 @@ __host_aicore__ inline uint32_t WantedSplits(uint32_t queries, uint32_t tasks) {
 
 // A sequence gets one split for each this many keys at most, since a split's result has to be
 // written and merged.
-__host_aicore__ inline uint32_t KeysForASplit(const Tiling& t, const PanelGrid& grid, uint32_t queries) {
+__host_aicore__ inline uint32_t KeysForASplit(const Tiling& t, const PanelGrid& grid,
+                                              uint32_t queries) {
   constexpr uint32_t kResultsPerKey = 32;
   const uint32_t results = grid.heads * Lesser(queries, kPanelRows) * t.value_pitch;
   return Greater(Greater(kShortKeys, 2 * queries), results / kResultsPerKey);

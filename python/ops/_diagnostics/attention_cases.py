@@ -35,6 +35,7 @@ def attention_cases() -> Iterator[Case]:
         yield make_case("flash_attention", *backward, [q, k, v, grad], 3 * tolerance, "backward")
         if dtype != torch.float32:  # On a card that is the loop, which waits to read the lengths.
             yield from _ragged_cases(dtype, tolerance)
+            yield from _serving_cases(dtype, tolerance)
             yield from variant_cases(dtype, tolerance)
 
 
@@ -69,6 +70,37 @@ def _ragged_cases(dtype: torch.dtype, tolerance: float) -> Iterator[Case]:
         inputs = [*(caches if interleaved else caches.transpose(2, 4)), *new]
         functions = partial(_appended, interleaved), partial(_exact_appended, interleaved)
         yield make_case("flash_attn_with_kvcache", *functions, inputs, 2 * tolerance, "appending")
+
+
+def _serving_cases(dtype: torch.dtype, tolerance: float) -> Iterator[Case]:
+    op = "flash_attn_with_kvcache"
+    latents = [
+        torch.randn(1, tokens, heads, 576).to(dtype) for tokens, heads in ((1, 20), (300, 1))
+    ]
+    yield make_case(op, _latent, _exact_latent, latents, tolerance, "MLA")
+    q, (k, v) = torch.randn(1, 20, 2, 32), torch.randn(2, 1, 1300, 1, 32)
+    # Scores rise steeply along the keys, so that each of the two splits has to rescale.
+    q[..., 0], k[..., 0] = 4, torch.arange(1300)[:, None] / 12
+    tree = (torch.rand(20, 20) < 0.3).tril().fill_diagonal_(True)
+    inputs = [*(tensor.to(dtype) for tensor in (q, k, v)), tree]
+    yield make_case(op, _tree, _exact_tree, inputs, tolerance, "tree, rescaled and split")
+
+
+def _latent(q: Tensor, cache: Tensor) -> Tensor:
+    return flash_attn_with_kvcache(q, cache, cache[..., :512])
+
+
+def _exact_latent(q: Tensor, cache: Tensor) -> Tensor:
+    return _exact_sequence(q[0], cache[0], cache[0, ..., :512])[None]
+
+
+def _tree(q: Tensor, k: Tensor, v: Tensor, tree: Tensor) -> Tensor:
+    return flash_attn_with_kvcache(q, k, v, tree_mask=tree)
+
+
+def _exact_tree(q: Tensor, k: Tensor, v: Tensor, tree: Tensor) -> Tensor:
+    mask = torch.nn.functional.pad(tree.bool(), (k.shape[1] - len(tree), 0), value=True)
+    return _sdpa(*(tensor.transpose(1, 2) for tensor in (q, k, v)), mask).transpose(1, 2)
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
