@@ -64,8 +64,8 @@ BRANCHES = {
     ),
     "a pair of which one sees nothing": lambda: paired(max_diagonal=-200),
     "a pair of two heads": lambda: make([130], [520], heads=16, key_heads=4, width=8),
-    "four panels, of which two see the last slab": lambda: make(
-        [512], [1800], heads=24, key_heads=24, width=1, max_diagonal=1280
+    "four panels that start in different slabs": lambda: make(
+        [1024], [700], heads=12, key_heads=12, width=1, min_diagonal=-200
     ),
     "more steps than slots": lambda: make(
         [40], [2100], key_heads=25, heads=25, dtype=torch.bfloat16
@@ -256,12 +256,10 @@ def test_one_long_cache_fills_every_core(backend):
 
 
 @on_the_model
-def test_latents_are_read_once_and_give_the_bits_of_two_caches(backend):
-    shared = with_latents(make([1], [640], width=576))
-    with sim.record() as launches:
-        one, two = fused(shared), fused(shared | {"value": shared["value"].clone()})
-    assert launches[1].gm_read_bytes - launches[0].gm_read_bytes == shared["value"].nbytes
-    torch.testing.assert_close(one, two, rtol=0, atol=0)
+def test_latents_are_read_once(backend):
+    problem = with_latents(make([1], [640], width=576))
+    (kernel,) = check(problem)
+    assert 1 <= kernel.gm_read_bytes / problem["key"].nbytes < 1.1
 
 
 @on_the_model

@@ -20,12 +20,12 @@ struct LikelySequence {
   explicit LikelySequence(const Tiling& t) {
     const Problem& p = t.problem;
     queries = DivideUp(p.query_tokens, p.query_bounds ? p.sequences : 1);
-    const int64_t keys = DivideUp(p.table_width * p.key_tokens, p.key_bounds ? p.sequences : 1);
+    keys = DivideUp(p.table_width * p.key_tokens, p.key_bounds ? p.sequences : 1);
     splits = DivideUp(keys, SplitKeys(t, queries, keys));
     panels = PanelGrid(p.group, queries).Panels();
   }
 
-  int64_t queries, splits, panels;
+  int64_t queries, keys, splits, panels;
 };
 
 // As in MLA's cache of latents.
@@ -44,7 +44,8 @@ inline uint32_t BestPanels(const Tiling& t, int64_t cores) {
   const LikelySequence guess(t);
   const int64_t groups = p.sequences * p.key_heads * (LengthsAreKnown(p) ? guess.splits : 1);
   // Under a causal mask tasks differ in length, and only a round there and back evens them out.
-  const bool uneven = p.max_diagonal < p.key_tokens && 4 * guess.queries > p.key_tokens;
+  const bool uneven = p.max_diagonal < guess.keys && 2 * guess.queries > guess.keys &&
+                      -2 * p.min_diagonal > guess.keys;
   const auto traffic = [&](int64_t panels) {
     const int64_t tasks = groups * DivideUp(guess.panels, panels);
     const int64_t rounds = RoundUp(DivideUp(tasks, cores), uneven ? 2 : 1);
