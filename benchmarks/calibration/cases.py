@@ -127,7 +127,7 @@ def _square_matmul(size: int) -> Times:
 
     def first(rows: int) -> Times:
         blocks = size // 4, size // 6, 128 * rows
-        plan = fields(size, size, depth, *blocks, 128, 256, 256, round(128 * depth / size), 0, 0)
+        plan = fields(size, size, depth, *blocks, 128, 256, 256, round(128 * depth / size), 0, 0, 0)
         return model("matmul.asc", "Matmul", 24, *tensors, plan)
 
     if size == depth:
@@ -153,7 +153,7 @@ def matmuls() -> Iterator[Row]:
     ]:
         thin = m == 20  # Then b is packed, and the other is the sample that staggers its depth.
         tiles = tile_m, tile_n, tile_m, tile_m, tile_n, panel_k
-        plan = fields(m, n, k, *tiles, tile_m // 2, thin, not thin)  # Half the rows: c is 16-bit.
+        plan = fields(m, n, k, *tiles, tile_m // 2, thin, not thin, 1)  # Half: c is 16-bit.
         tensors = halves(m, k), halves(n, k), torch.empty(m, n)
         times = model("matmul.asc", "Matmul", 20, *tensors, plan, cube_cores=20)
         yield from _rows(f"matmul {m}x{n}x{k}, tile {tile_m}x{tile_n}", measured, times)

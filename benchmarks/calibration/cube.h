@@ -47,11 +47,16 @@ class Cube {
   void Multiply(const LocalTensor<half>& a, const LocalTensor<half>& b, uint32_t from, uint32_t k) {
     const uint32_t slot = operands_.BeginFill() * kL0OperandBytes / 2 / sizeof(half);
     const uint32_t m = shape_.m / kFractalRows, n = shape_.n / kFractalRows, depth = k / 16;
-    for (uint32_t row = 0; row < m; ++row) {
-      LoadData(a_[slot + row * k * kFractalRows], a[from * shape_.m],
-               LoadData2DParams(row, depth, m, 0, 0, false, 0));
+    // As many loads as PTO and the vendor's sample issue, since each takes a place in the queue.
+    LoadData3DParamsV2<half> image;
+    image.l1H = 1;
+    image.l1W = image.mExtension = shape_.m;
+    image.channelSize = image.kExtension = k;
+    LoadData(a_[slot], a[from * shape_.m], image);
+    for (uint32_t strip = 0; strip < depth; ++strip) {
+      LoadData(b_[slot + strip * kFractalRows * shape_.n], b[from * shape_.n],
+               LoadData2DParams(strip * n, n, 1, 0, 0, false, 0));
     }
-    LoadData(b_[slot], b[from * shape_.n], LoadData2DParams(0, depth * n, 1, 0, 0, false, 0));
     operands_.EndFill();
     operands_.BeginUse();
     shape_.k = k;

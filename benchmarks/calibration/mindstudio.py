@@ -123,7 +123,8 @@ def _matmul(record: Record, card: Card) -> Callable[[], float] | None:
 
     def columns(count: int) -> dict[str, float]:
         stored_m = math.ceil(min(m, tile_m) / 2)  # The result has 16 bits.
-        plan = fields(m, count, k, tile_m, tile_n, tile_m, tile_m, tile_n, panel_k, stored_m, 0, 1)
+        tiles = tile_m, tile_n, tile_m, tile_m, tile_n, panel_k
+        plan = fields(m, count, k, *tiles, stored_m, 0, 1, 1)
         tensors = halves(m, k), halves(count, k), torch.empty(m, count)
         return model("matmul.asc", "Matmul", blocks, *tensors, plan, **card)
 
