@@ -16,7 +16,7 @@ from .attention import Size, assert_agree
 from .harness import Case, Contest, random_tensor
 
 _TORCH = "not activated"
-_TOKENS = 1, 4, 16, 32, 64, 128, 512, 2048, 8192
+_TOKENS = 1, 8, 32, 128, 512, 2048, 8192
 
 
 def _contest(call: Callable[[], Any], **options: Any) -> Contest:
@@ -68,6 +68,7 @@ CASES = [
         for kind, prepare, size in (
             ("forward", _forward, Size(1, 8, 8, tokens, tokens, 64, dtype)),
             ("decoding", _forward, Size(1, 32, 8, 1, tokens, 128, dtype)),
+            ("decoding", _forward, Size(1, 8, 8, 1, tokens, 64, dtype)),
             ("causal training", _causal_training, Size(1, 8, 8, tokens, tokens, 64, dtype)),
         )
     ),

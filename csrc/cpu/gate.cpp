@@ -35,13 +35,18 @@ T As(Value value) {
   return result;
 }
 
+struct Costs {
+  int64_t torchs_reading, our_reading, our_head;
+};
+
 // The order is that of `_Settings` in gate.py.
 struct Settings {
-  int64_t least_work;
-  int64_t reading;
+  int64_t least_gain;
+  Costs float32, halves;
   const int64_t* sim_users;
   uint64_t python_keys;
   int32_t (*get_dim)(const Tensor*, int64_t*);
+  int32_t (*get_dtype)(const Tensor*, int32_t*);
   int32_t (*get_sizes)(const Tensor*, const int64_t**);
   int32_t (*delete_tensor)(Tensor*);
   int32_t (*delete_value)(Value*);
@@ -49,16 +54,22 @@ struct Settings {
   void* redispatchers[2];
 } settings;
 
-// As `work` in choice.py.
+// By `gain` in choice.py.
 bool IsSmall(const Tensor* query, const Tensor* key) {
+  constexpr int32_t kFloat32 = 6;
+  int32_t dtype = 0;
   int64_t query_rank = 0, key_rank = 0;
   const int64_t *q = nullptr, *k = nullptr;
   if (*settings.sim_users || settings.get_dim(query, &query_rank) || query_rank != 4 ||
       settings.get_dim(key, &key_rank) || key_rank != 4 || settings.get_sizes(query, &q) ||
-      settings.get_sizes(key, &k)) {
+      settings.get_sizes(key, &k) || settings.get_dtype(query, &dtype)) {
     return false;
   }
-  return 1.0 * q[0] * q[1] * (q[2] + settings.reading) * k[2] * q[3] < settings.least_work;
+  const Costs& costs = dtype == kFloat32 ? settings.float32 : settings.halves;
+  const double elements = 1.0 * k[2] * q[3];
+  const double saved = elements * q[0] * q[1] * (q[2] + costs.torchs_reading);
+  return saved - (elements * costs.our_reading + costs.our_head) * k[0] * k[1] <
+         settings.least_gain;
 }
 
 // The stack holds the tensors, dropout_p, is_causal, attn_mask and scale. A kernel owns them all.

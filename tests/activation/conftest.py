@@ -13,4 +13,10 @@ def dtype(backend):
 @pytest.fixture
 def any_size(monkeypatch):
     """Lets small calls reach the CPU kernels too."""
-    monkeypatch.setattr(choice, "least_work", lambda rival: 0)
+    monkeypatch.setattr(choice, "least_gain", lambda rival: -(1 << 60))
+
+
+@pytest.fixture(autouse=True)
+def as_on_one_thread(monkeypatch):
+    """So that a size is large enough on any machine."""
+    monkeypatch.setattr(choice, "least_gain", lambda rival: rival)

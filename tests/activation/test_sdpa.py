@@ -2,15 +2,18 @@
 
 import functools
 import re
+from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 from torch_ascend_ops import activate, use_backend
+from torch_ascend_ops._integrations.activation import choice, gate
 
 from .watch import BOTH_PASSES, assert_agree, compare, launches, randn, results
 
@@ -125,6 +128,40 @@ def test_size_decides_on_a_cpu():
     assert not compare(sdpa, *randn(*[(2, 3, 8)] * 3))
     with use_backend("sim"):
         assert compare(sdpa, *randn(*[(1, 2, 3, 8)] * 3, dtype=torch.half)) == BOTH_PASSES
+
+
+@pytest.mark.skipif(not gate.is_available(), reason="it needs a newer torch")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_native_gate_follows_the_same_rule(dtype, monkeypatch):
+    q, k = randn((2, 6, 40, 32), (2, 3, 50, 32), dtype=dtype)
+    reached = mock.Mock(return_value=False)
+    monkeypatch.setattr(choice, "_is_faster", reached)
+    for beyond, calls in (1, 0), (0, 2):
+        monkeypatch.setattr(choice, "least_gain", lambda rival, n=beyond: choice.gain(q, k) + n)
+        assert not compare(lambda q, k: sdpa(q, k, k, scale=0.3, enable_gqa=True), q, k)
+        assert reached.call_count == calls
+
+
+def test_the_gate_passes_exceptions_on_and_keeps_no_tensor(monkeypatch):
+    for shape in Q, LARGE:
+        q, mask = torch.randn(shape, requires_grad=True), torch.zeros(shape[2], shape[2])
+        with activate():
+            out = sdpa(q, q, q, mask, scale=0.5)
+            tensors = q, mask, out, *torch.autograd.grad(out.sum(), q)
+        storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+        del q, mask, out, tensors
+        assert all(storage.expired() for storage in storages)
+    monkeypatch.setattr(choice, "_is_faster", mock.Mock(side_effect=KeyboardInterrupt))
+    with activate(), pytest.raises(KeyboardInterrupt):
+        sdpa(*randn(LARGE, LARGE, LARGE))
+
+
+@pytest.mark.parametrize("name", ["causal", "boolean mask", "transposed"])
+def test_without_the_gate(name, any_size, monkeypatch):
+    monkeypatch.setattr(gate, "is_available", lambda: False)
+    function, *shapes = CALLS[name]
+    assert compare(function, *randn(*shapes)) == BOTH_PASSES
+    assert not compare(function, *randn(*shapes, dtype=torch.float64))
 
 
 @pytest.mark.parametrize("rank", [3, 4])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +13,26 @@ from ..._runtime import torch_private as private
 from ..._runtime.backend import backend_for
 from ..._runtime.checks import FLOATS
 
-# On one CPU thread, the least `work` that repays a call through Python. It depends on which of
-# torch's kernels would serve the call.
-FUSED, UNFUSED = 1 << 21, 1 << 19
-READING = 8  # Reading a key and its value costs as much as this many queries' products with them.
+# On one CPU thread, the least `gain` that repays a call through Python, by what torch would run:
+# its fused kernel, its formula, or its formula under autograd.
+FUSED, FORMULA, TRAINED_FORMULA = 2_000_000, 1_000_000, 6_000_000
 
-_HAS_MATRIX_UNIT = private.has_amx()  # torch's fused kernel multiplies bfloat16 on it.
+
+class Costs(NamedTuple):
+    """What torch's kernel and ours pay beside arithmetic, in the unit of `gain`."""
+
+    torchs_reading: int  # For each element of the keys, once for each query head.
+    our_reading: int  # The same, once for each key head.
+    our_head: int
+
+
+FLOAT32, HALVES = Costs(8, 10, 32_000), Costs(8, 0, 0)
+
+_HAS_MATRIX_UNIT = private.has_amx()  # torch multiplies bfloat16 on it, and we do not.
 
 
 def is_ours(query: Tensor, key: Tensor, value: Tensor, rival: int) -> bool:
-    """Takes [..., tokens, width], and FUSED or UNFUSED."""
+    """Takes [..., tokens, width], and one of the three above."""
     if (backend := backend_for(query)) == "cpu":
         return query.dtype in FLOATS and _is_faster(query, key, rival)
     return has_kernel(backend, query.dtype, query.shape[-1], value.shape[-1])
@@ -33,18 +44,22 @@ def has_kernel(backend: str, dtype: torch.dtype, width: int, value_width: int) -
     return backend == "cpu" or native.fits_ascend(dtype, width, value_width)
 
 
-def least_work(rival: int) -> int:
-    """Threads share the work, but not the time in Python."""
+def least_gain(rival: int) -> int:
+    """Threads share the kernel's time, but not Python's."""
     return rival * torch.get_num_threads()
 
 
-def work(query: Tensor, key: Tensor) -> int:
-    *heads, queries, width = query.shape
-    return math.prod(heads) * (queries + READING) * key.shape[-2] * width
+def gain(query: Tensor, key: Tensor) -> int:
+    """The time that our CPU kernel saves. It saves about one unit on each product of q and k."""
+    torchs_reading, our_reading, our_head = FLOAT32 if query.dtype is torch.float32 else HALVES
+    (*heads, queries, width), (*key_heads, keys, _) = query.shape, key.shape
+    saved = math.prod(heads) * (queries + torchs_reading) * keys * width
+    return saved - math.prod(key_heads) * (our_reading * keys * width + our_head)
 
 
 def _is_faster(query: Tensor, key: Tensor, rival: int) -> bool:
-    if not isinstance(amount := work(query, key), int):  # A comparison would guard a length.
+    if not isinstance(amount := gain(query, key), int):  # A comparison would guard a length.
         return True
-    loses = _HAS_MATRIX_UNIT and rival == FUSED and query.dtype is torch.bfloat16
-    return amount >= least_work(rival) and not (loses and query.shape[-2] >= READING)
+    if _HAS_MATRIX_UNIT and rival == FUSED and query.dtype is torch.bfloat16 and query.size(2) > 1:
+        return False
+    return amount >= least_gain(rival)

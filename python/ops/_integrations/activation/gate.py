@@ -24,6 +24,7 @@ _for_good = ExitStack()
 _NAME = "_scaled_dot_product_flash_attention_for_cpu"
 _TORCH_NAMES = (
     "aoti_torch_get_dim",
+    "aoti_torch_get_dtype",
     "aoti_torch_get_sizes",
     "aoti_torch_delete_tensor_object",
     "torch_delete_stable_ivalue",  # From torch 2.13.
@@ -39,8 +40,9 @@ _TORCH_NAMES = (
 
 class _Settings(ctypes.Structure):
     _fields_ = (
-        ("least_work", c_int64),
-        ("reading", c_int64),
+        ("least_gain", c_int64),
+        ("float32", c_int64 * 3),
+        ("halves", c_int64 * 3),
         ("sim_users", ctypes.POINTER(c_int64)),
         ("python_keys", ctypes.c_uint64),
         ("functions", c_void_p * len(_TORCH_NAMES)),
@@ -63,10 +65,9 @@ def install(undo: ExitStack, kernels: Sequence[tuple[Any, Callable[..., Any]]]) 
     ours, theirs, handle = libraries.loaded["cpu"], _torch(), c_void_p()
     assert theirs is not None
     functions = tuple(ctypes.cast(getattr(theirs, name), c_void_p) for name in _TORCH_NAMES)
-    rule = choice.least_work(choice.FUSED), choice.READING, ctypes.pointer(backend.sim_users)
-    ours.ascend_ops_gate_configure(
-        ctypes.byref(_Settings(*rule, private.key_bits(_ASIDE), functions))
-    )
+    rule = choice.least_gain(choice.FUSED), tuple(choice.FLOAT32), tuple(choice.HALVES)
+    settings = *rule, ctypes.pointer(backend.sim_users), private.key_bits(_ASIDE), functions
+    ours.ascend_ops_gate_configure(ctypes.byref(_Settings(*settings)))
 
     _check(theirs.aoti_torch_library_init_impl(b"aten", b"CPU", b"gate", 0, ctypes.byref(handle)))
     undo.callback(theirs.aoti_torch_delete_library_object, handle)

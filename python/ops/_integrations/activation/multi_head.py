@@ -19,7 +19,7 @@ from ..._attention.ops import fused_attention
 from ..._attention.problem import Problem
 from ..._runtime import npu
 from ..._runtime import torch_private as private
-from .choice import UNFUSED, is_ours
+from .choice import FORMULA, is_ours
 from .dispatcher import hook_before_device
 
 _ATTENTION = private.aten_op("_native_multi_head_attention")
@@ -83,7 +83,7 @@ def _self_attention(
         return None
     rows = x.unbind() if x.is_nested else ()
     split = (max(rows, key=len)[None] if rows else x).unflatten(2, (heads, -1)).transpose(1, 2)
-    if not is_ours(split, split, split, UNFUSED):
+    if not is_ours(split, split, split, FORMULA):
         return None
     if mask is not None and (mask := _visible(mask, mask_type, split)) is None:
         return None

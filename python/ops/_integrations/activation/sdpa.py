@@ -23,7 +23,7 @@ from ..._runtime import torch_private as private
 from ..._runtime.backend import backend_for
 from ..._runtime.operator import backend_report
 from . import gate
-from .choice import FUSED, UNFUSED, is_ours
+from .choice import FORMULA, FUSED, TRAINED_FORMULA, is_ours
 from .dispatcher import hook, hook_before_device, laid_out_like, with_strides
 
 _WHOLE = torch.ops.aten.scaled_dot_product_attention.default
@@ -55,7 +55,8 @@ def _forward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
     if (p := _fused_problem(*args, **kwargs)) is None:
         return None
     try:
-        out, lse = fused_attention(p)
+        with torch.no_grad():  # torch's node is the one that records the call.
+            out, lse = fused_attention(p)
     except _REFUSALS:
         return None
     if p.mask is not None:  # torch's backward expects 0 where a query sees no key.
@@ -144,7 +145,8 @@ def _is_ours(
     """flash_attention takes some calls for which torch has to raise."""
     if query.is_nested or key.is_nested or min(query.dim(), key.dim(), value.dim()) < 2:
         return False
-    if not is_ours(query, key, value, UNFUSED) or _needs_torch():
+    trains = query.requires_grad and torch.is_grad_enabled()
+    if not is_ours(query, key, value, TRAINED_FORMULA if trains else FORMULA) or _needs_torch():
         return False
     tensors = (query, key, value) if mask is None else (query, key, value, mask)
     return (
