@@ -26,8 +26,9 @@ class Costs(NamedTuple):
     our_head: int
 
 
-FLOAT32, HALVES = Costs(8, 10, 32_000), Costs(8, 0, 0)
+FLOAT32, HALVES = Costs(8, 12, 32_000), Costs(8, 0, 0)
 
+_VECTOR = 16  # The floats in the widest one.
 _HAS_MATRIX_UNIT = private.has_amx()  # torch multiplies bfloat16 on it, and we do not.
 
 
@@ -62,4 +63,6 @@ def _is_faster(query: Tensor, key: Tensor, rival: int) -> bool:
         return True
     if _HAS_MATRIX_UNIT and rival == FUSED and query.dtype is torch.bfloat16 and query.size(2) > 1:
         return False
+    if query.dtype is torch.float32 and query.size(-2) == 1 and query.size(-1) % _VECTOR:
+        amount -= 2 * FLOAT32.torchs_reading * key.numel()  # We decode from a padded copy.
     return amount >= least_gain(rival)
