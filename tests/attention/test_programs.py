@@ -102,6 +102,18 @@ def test_indices_are_torchs_integers(check, backend, name):
     check(lambda: (lambda s, b, h, q, kv: s + OF_INDICES[name](q, kv) % 4 / 2, None))
 
 
+def test_wide_labels_and_indices_leave_room_for_arithmetic_on_a_tensor(check):
+    """On a card, only `steps` is assumed to be small."""
+
+    def mods(labels, steps):
+        def score_mod(s, b, h, q, kv):
+            return s + (q * 1_000_003 + (steps[q] + kv) * 50_021) % 7 / 4
+
+        return score_mod, lambda b, h, q, kv: labels[q] <= labels[kv]
+
+    check(mods, {"labels": torch.arange(35) // 9 << 40, "steps": torch.arange(35)})
+
+
 @pytest.mark.parametrize("compare", [torch.eq, torch.ne, torch.lt, torch.ge])
 def test_labels_are_compared_in_all_64_bits(check, compare):
     values = torch.tensor(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import conditions, cpu_peers, harness, pows, report
+from benchmarks import card, conditions, cpu_peers, harness, pows, report
 from benchmarks.harness import FASTEST, Case, Contest, Timing
 
 
@@ -80,6 +80,30 @@ def test_telemetry_is_off_before_a_peer_is_imported(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
     peer = cpu_peers.import_without_telemetry("talkative_peer")
     assert (peer.switch, peer.sender) == ("1", None)
+
+
+@pytest.mark.backends("npu")
+def test_on_a_card_inputs_take_turns_and_a_replay_is_timed_beside_the_model(device):
+    calls = []
+
+    def prepare(device):
+        x, number = torch.ones(8, device=device), len(calls)
+        calls.append(0)
+
+        def ours():
+            calls[number] += 1
+            return torch.ops.ascend.pows(x, 2.0)
+
+        return Contest(ours, {"torch": x.square}, min_bytes=64)
+
+    (row,) = harness.measure(Case("case", prepare), device, 0, smoke=True)
+    # Two copies each run eagerly and are captured. The first is checked. The model has a third.
+    assert calls == [3, 2, 1]
+    assert {"ours replayed, µs", "modelled, µs", "replayed ratio"} <= {
+        cell.strip() for cell in report.timed_table([row]).split("|")
+    }
+    l2_bytes = torch.npu.get_device_properties(device).L2_cache_size
+    assert card.copies_to_outgrow_l2(l2_bytes * 7 // 10, device) == 3
 
 
 def test_a_busy_machine_is_mentioned(monkeypatch):

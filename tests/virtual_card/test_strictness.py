@@ -5,6 +5,8 @@ import ctypes
 import pytest
 import torch
 
+from tests.attention.variants import dense_variant
+from torch_ascend_ops import flex_attention
 from torch_ascend_ops._runtime import npu
 from torch_ascend_ops._runtime.launch import kernels
 
@@ -81,6 +83,42 @@ def test_a_launch_over_the_core_limit_is_a_fault(monkeypatch):
             ascend.pows(torch.ones(200, 900, device="npu"), 2.0).cpu()
     finally:
         torch.npu.reset_stream_limit(stream)
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("i >> 1", "AICPU"),
+        ("i // 2", "in torch.int64 it runs on the AICPU"),
+        ("(i > 0).cumsum(0)", "in torch.int64"),
+        ("i.byte() & 1", "in torch.uint8"),
+        ("x[i, i[:, None]]", "of one shape"),
+        ("x[i, :, i]", "adjacent"),
+        ("x.transpose(0, 1)[i]", "copies the whole"),
+        ("x.transpose(0, 1)[i] = x[0, 0, 0]", "copies the whole"),
+    ],
+)
+def test_the_package_alone_may_not_use_slow_ops(code, reason):
+    names = {"x": torch.ones(20, 20, 20).npu(), "i": torch.arange(3).npu()}
+    exec(compile(code, "/user/program.py", "exec"), names)
+    with pytest.raises(RuntimeError, match=rf"refuses .* at new\.py:1: .*{reason}"):
+        exec(compile(code, "/torch_ascend_ops/new.py", "exec"), names)
+
+
+def test_a_mods_integers_stay_on_the_ai_cores(monkeypatch):
+    monkeypatch.setattr("card_rules._FOR_MODS", set())
+    qkv, labels = torch.randn(3, 2, 1, 20, 16).half(), torch.randint(-2, 2, (2, 20)) << 31
+
+    def biased(labels):
+        def mod(s, b, h, q, kv):
+            hoisted = (q - kv) // 3 + (q - 9 >> 2) * (kv << 1 & 3) + ~kv % 3
+            return s + (hoisted + (labels[b, q] < labels[b, kv])) / 4
+
+        return mod
+
+    expected, _ = dense_variant(*qkv.double(), biased(labels))
+    actual = flex_attention(*qkv.npu(), biased(labels.npu()))
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=3e-3)
 
 
 def test_a_vendor_kernel_that_it_lacks_says_so():

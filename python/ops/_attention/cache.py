@@ -180,7 +180,7 @@ def write_in_torch(call: Append, lengths: Tensor, trusted: bool) -> Tensor:
     if table is None:
         entries = torch.arange(count, device=k.device)[:, None].expand_as(slots)
     else:
-        entries, slots = table.gather(1, slots // size).long(), slots % size
+        entries, slots = table.gather(1, (slots.int() // size).long()).long(), slots % size
     writes = [(k_cache, k)] if _is_first_columns(v_cache, k_cache) else [(k_cache, k), (v_cache, v)]
     if trusted:
         for cache, new in [(cache, new.clone()) for cache, new in writes]:  # They may be its views.

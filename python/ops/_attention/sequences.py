@@ -74,6 +74,14 @@ def _checked(spans: list[Span], size: int, what: str) -> list[Span]:
     return spans
 
 
+def bounds_reached(bounds: Tensor, tokens: int) -> Tensor:
+    """How many bounds each token has reached. On a card, searchsorted would leave the AI cores."""
+    places = bounds.clamp(0, tokens).long()
+    starts = bounds.new_zeros(tokens + 1, dtype=torch.int32)
+    starts = starts.index_add(0, places, torch.ones_like(places, dtype=torch.int32))
+    return starts[:-1].cumsum(0, dtype=torch.int32)
+
+
 def with_mask_by_slot(p: Problem) -> Problem:
     """Turns a mask of each sequence's last keys into one with a column for every slot."""
     if not p.mask_last_keys or p.mask is None:
@@ -82,5 +90,6 @@ def with_mask_by_slot(p: Problem) -> Problem:
     ends = slots if p.key_ends is None else p.key_ends[:, None]
     columns = (torch.arange(slots, device=p.mask.device)[None] - ends + last + 1).clamp(0, last)
     padded = torch.nn.functional.pad(p.mask, (1, 0), value=True)  # Column 0 is every earlier key's.
-    mask = padded.take_along_dim(columns[:, None, None], 3)
+    # On a card, gathering bools would leave the AI cores.
+    mask = padded.char().take_along_dim(columns[:, None, None], 3).bool()
     return p.replace(mask=mask, mask_last_keys=False)

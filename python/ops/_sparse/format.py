@@ -25,7 +25,7 @@ def largest_two(weight: Tensor) -> Tensor:
     if weight.is_floating_point():
         magnitude = weight.detach().abs().nan_to_num_(nan=torch.inf, posinf=torch.inf)
     else:
-        magnitude = weight.to(torch.int16).abs_()  # In int8, abs(-128) is -128.
+        magnitude = weight.int().abs_()  # In int8, abs(-128) is -128.
     members = _members(magnitude)
     beaten_by = [torch.zeros_like(member, dtype=torch.uint8) for member in members]
     for left, right in itertools.combinations(range(GROUP), 2):
@@ -39,7 +39,7 @@ def check_two_of_four(op: str, name: str, weight: Tensor, remedy: str) -> None:
     a, b, c, d = _members(weight != 0)
     crowded = (a & b & (c | d)) | (c & d & (a | b))
     if crowded.any():
-        row, group = divmod(int(crowded.flatten().to(torch.uint8).argmax()), crowded.shape[1])
+        row, group = divmod(int(crowded.flatten().int().argmax()), crowded.shape[1])
         column = group * GROUP
         raise ValueError(
             f"{op}: {name} must have at most two non-zeros in each group of four columns, got "
@@ -69,8 +69,9 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def unpack(packed: Tensor, index: Tensor, n: int, k: int, dtype: torch.dtype) -> Tensor:
     """The `[n, k]` weight. Two values that name one column add up, as they do in the product."""
-    nibbles = torch.stack([index & 15, index // 16], -1).flatten(-2)
-    first_column, second_column = nibbles & 3, (nibbles // 4 + 1) & 3
+    nibbles = torch.stack(_digits(index, 16), -1).flatten(-2)
+    first_column, code = _digits(nibbles, 4)
+    second_column, _ = _digits(code + 1, 4)
     first, second = (packed[..., slot::2].to(dtype).contiguous() for slot in (0, 1))
     members = [first * (first_column == c) + second * (second_column == c) for c in range(GROUP)]
     rows = torch.stack(members, -1).flatten(1, 2).transpose(0, 1).flatten(1)
@@ -81,6 +82,12 @@ def quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """int8 values in [-127, 127], and the `[..., 1]` scales that bring them back."""
     scale = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
     return (x / scale).round_().to(torch.int8), scale
+
+
+def _digits(x: Tensor, base: int) -> tuple[Tensor, Tensor]:
+    """Remainder and quotient. On a card, `&` and `>>` of bytes would leave the AI cores."""
+    quotient = x // base
+    return x - quotient * base, quotient
 
 
 def _members(x: Tensor) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ import warnings
 
 import card_kernels
 import card_peers
+import card_rules
 import card_runtime
 import torch
 import torch_npu
@@ -81,6 +82,7 @@ def junk(allocate, keys, *args, **kwargs):
 
 
 def run(op, *args, **kwargs):
+    card_rules.check(op, args, kwargs)
     card, written = _card_of(op, args, kwargs), _written(op, args, kwargs)
     if "device" in kwargs:
         kwargs |= {"device": torch.device("cpu"), "pin_memory": None}

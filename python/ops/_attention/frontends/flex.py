@@ -79,9 +79,8 @@ def _with_blocks(p: Problem, block_mask: Any) -> Problem:
     height, width = block_mask.BLOCK_SIZE
     rows, cols = (p.query.shape[2] + height - 1) // height, (p.key.shape[2] + width - 1) // width
     listed = block_mask.kv_indices
-    states = listed.new_zeros(
-        (*listed.shape[:-1], cols + 1)
-    )  # The last column takes unused entries.
+    # The last column takes unused entries.
+    states = listed.new_zeros((*listed.shape[:-1], cols + 1), dtype=torch.int32)
     for state, counts, indices in (
         (PARTIAL, block_mask.kv_num_blocks, listed),
         (FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices),

@@ -14,6 +14,7 @@ Interval = tuple[int, int]
 
 MAX_DIVISOR = 1 << 20  # steps.py divides by way of floats.
 _INT32: Interval = -(1 << 31), (1 << 31) - 1
+_UNKNOWN = (1 << 30) - 1  # The limit of an index along an axis of symbolic length.
 _TOO_WIDE = (
     "the mod computes with integers that may need more than 32 bits; keep them smaller, or let "
     "that part depend on the query, the key or their difference alone"
@@ -37,10 +38,9 @@ def exceeded(program: Program, tensors: Sequence[Tensor]) -> Tensor | None:
     """On a card, whether a tensor holds more than `obstacle` assumed. None if none can."""
     if _holds_for_all(program) or not tensors or tensors[0].is_cpu:
         return None
-    widest = _widest(program)
-    most = (1 << widest) - 1
-    doubtful = [n for n in _integer_reads(program) if _declared(n)[1] > most]
-    flags = [(tensors[n.value].clamp(-most, most) != tensors[n.value]).any() for n in doubtful]
+    assumed = _assumed(program, _widest(program))
+    doubtful = [n.value for n in _integer_reads(program) if _declared(n)[1] > assumed[n.value][1]]
+    flags = [(tensors[i].clamp(*assumed[i]) != tensors[i]).any() for i in doubtful]
     return functools.reduce(torch.logical_or, flags) if flags else None
 
 
@@ -67,8 +67,16 @@ def _declared(read: Node) -> Interval:
 
 
 def _assumed(program: Program, bits: int) -> dict[int, Interval]:
-    most, reads = (1 << bits) - 1, _integer_reads(program)
-    return {n.value: (max(_declared(n)[0], -most), min(_declared(n)[1], most)) for n in reads}
+    """It narrows only the tensors whose range is unknown, and that enter arithmetic."""
+    nodes, intervals = program.nodes, {}
+    arguments = [nodes[i] for node in nodes if node.type in (INT32, INT64) for i in node.args]
+    computed_with = {node.value for node in arguments if node.op in READS}
+    for read in _integer_reads(program):
+        low, high = _declared(read)
+        narrows = read.value in computed_with and high >= _UNKNOWN
+        most = (1 << (bits if narrows else max(bits, 31))) - 1
+        intervals[read.value] = max(low, -most), min(high, most)
+    return intervals
 
 
 def _obstacle(
@@ -86,11 +94,22 @@ def _obstacle(
             if low < -node.value or high >= node.value:
                 return _INDEX
         low, high = reads[node.value] if node.op in READS else _interval(node, args)
+        if (divisor := _divisor_of_remainder(program, node)) is not None:
+            low, high = 0, intervals[divisor][1] - 1
         if low < _INT32[0] or high > _INT32[1]:
             if node.type == INT64:
                 return _TOO_WIDE
             low, high = _INT32  # It wraps round, in torch too.
         intervals[place] = low, high
+    return None
+
+
+def _divisor_of_remainder(program: Program, node: Node) -> int | None:
+    """The place of c, if the node is a - a // c * c. Its parts' intervals would be far too wide."""
+    if node.op == "sub" and (product := program.nodes[node.args[1]]).op == "mul":
+        quotient, divisor = program.nodes[product.args[0]], product.args[1]
+        if quotient.op == "floor_divide" and quotient.args == (node.args[0], divisor):
+            return divisor
     return None
 
 

@@ -102,7 +102,9 @@ def _evaluate(values: Values, lookup: Lookup) -> Known | Term:
             return Known(view, BOTH)
         if along is not None or _is_small(lookup):
             source = values.widened(table) if table.requires_grad else table
-            found = source[tuple(index.tensor for index in indices)]
+            # On a card, indices of different shapes would leave the AI cores.
+            tensors = [index.tensor for index in indices]
+            found = source[tuple(torch.broadcast_tensors(*tensors) if tensors[1:] else tensors)]
             return values.known(found, BOTH if along is None else along)
     if table.dim() > len(indices):
         raise lacking("a row of a tensor for each score")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.checks import widen
-from . import hoisting
+from . import ai_cores, hoisting
 from .functions import COMPARISONS, FUNCTIONS, converted, lacking
 from .graph import BOOL, INT32, Term
 from .hoisting import BOTH, Known, found, is_wide, replaced
@@ -89,6 +89,9 @@ class Tracer(Values):
 
         As in torch's compiled flex_attention, an op from outside torch must be elementwise.
         """
+
+        if self.device.type == "npu":
+            func = ai_cores.substitute(name, args, kwargs) or func
 
         def call(*tensors: Tensor) -> Tensor:
             given = iter(tensors)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.checks import widen
-from . import hoisting
+from . import ai_cores, hoisting
 from .functions import FUNCTIONS, lacking, type_of
 from .graph import BOOL, FLOAT, INT32, INT64, READS, Graph, Program, Term
 from .hoisting import BOTH, DIAGONAL, INT32_MAX, KEY, NEITHER, QUERY, Known
@@ -134,11 +134,8 @@ class Values:
         compare = FUNCTIONS[name]
         if any(x.limit is not None and x.limit < INT32_MAX for x in (a, b)):
             return compare(*(self._word(x, x.tensor.clamp(-INT32_MAX, INT32_MAX)) for x in (a, b)))
-        highs = [x.tensor.long() // (1 << 32) for x in (a, b)]
-        lows = [
-            x.tensor - high * (1 << 32) - (1 << 31) for x, high in zip((a, b), highs, strict=True)
-        ]
-        high, low = [list(map(self._word, (a, b), tensors)) for tensors in (highs, lows)]
+        halves = zip(ai_cores.words(a.tensor), ai_cores.words(b.tensor), strict=True)
+        high, low = [list(map(self._word, (a, b), tensors)) for tensors in halves]
         tied = high[0].binary("eq", high[1])
         return tied & compare(*low) if name == "eq" else tied.where(compare(*low), compare(*high))
 

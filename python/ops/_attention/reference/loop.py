@@ -22,6 +22,7 @@ from ..problem import Problem
 from ..program.builtin import whole_program
 from ..program.derivative import differentiate
 from ..sequences import with_mask_by_slot
+from .places import numbered
 from .strips import Index, Strip, broadcast_index, cut
 from .tile import Tile, finite, stack, unstack
 from .variant import TileProgram, Variant
@@ -142,13 +143,7 @@ class Total:
             total[index].add_(part.sum_to_size(total[index].shape))
             return
         # Tensors may name a place twice, so the places are numbered and the parts added to them.
-        offsets = [
-            (torch.arange(size, device=part.device) * step).view(
-                -1, *[1] * (total.dim() - 1 - axis)
-            )
-            for axis, (size, step) in enumerate(zip(total.shape, total.stride(), strict=True))
-        ]
-        places: Any = sum(offset.expand(total.shape)[index] for offset in offsets)
+        places = numbered(total.shape, total.stride(), index, total)
         total.view(-1).index_add_(0, places.flatten(), part.sum_to_size(places.shape).flatten())
 
     def result(self, like: Tensor) -> Tensor:

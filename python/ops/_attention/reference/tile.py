@@ -17,6 +17,7 @@ from torch import Tensor
 from ..._runtime.checks import widen
 from ..problem import FULL, HIDDEN, Problem
 from .dropout import keep_factors
+from .places import read
 from .strips import Index, Strip, broadcast_index, positions
 from .variant import TileVariant
 
@@ -26,7 +27,7 @@ class Tile:
         self.p, self.strip, self.cols, self.variant = p, strip, cols, variant
         self.index = (*strip.queries(p), cols)
         self.key_index = self._key_index()
-        self.key, self.value = widen(p.key[self.key_index]), widen(p.value[self.key_index])
+        self.key, self.value = (widen(read(t, self.key_index)) for t in (p.key, p.value))
         self.visible = self._visible()
 
     def capped_scores(self, query: Tensor, tracked: bool) -> Tensor:
@@ -61,7 +62,7 @@ class Tile:
         table, strip = self.p.block_table, self.strip
         if table is None:
             return strip.keys(self.p, self.cols)
-        slots, size = positions(self.cols, table), self.p.key.shape[2]
+        slots, size = positions(self.cols, table).int(), self.p.key.shape[2]
         pages = table[strip.sequences][:, slots // size]
         return pages[:, None], positions(strip.key_heads, table)[:, None], slots % size
 
@@ -85,8 +86,8 @@ class Tile:
         if p.blocks is None:
             return in_partial
         states = p.blocks[broadcast_index(p.blocks.shape, self.index[:2])]
-        states = states.index_select(2, positions(self.strip.rows, states) // p.block_queries)
-        states = states.index_select(3, positions(self.cols, states) // p.block_keys)
+        states = states.index_select(2, positions(self.strip.rows, states).int() // p.block_queries)
+        states = states.index_select(3, positions(self.cols, states).int() // p.block_keys)
         shown = states != HIDDEN
         return shown if in_partial is None else (states == FULL) | (shown & in_partial)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._attention.sequences import bounds_reached
 from ..._runtime.torch_private import can_read, require
 
 # Each token's document as [batch, tokens], and the op's query_bounds and key_bounds for the batch's
@@ -29,11 +30,12 @@ def find_packing(
                 f"seq_idx must have a document for each query and key, got shape "
                 f"{list(labels.shape)} for {batch} rows of {queries} queries and {keys} keys"
             )
-        documents = (labels.diff(prepend=labels[:, :1]) != 0).cumsum(1)
+        documents = (labels.diff(prepend=labels[:, :1]) != 0).cumsum(1, dtype=torch.int32)
     elif documents is None:
         if not by_position or positions is None or positions.shape[1:] != (keys,) or queries < keys:
             return None, None
-        documents = (positions == positions.amin(1, keepdim=True)).cumsum(1).expand(batch, -1)
+        restarts = positions == positions.amin(1, keepdim=True)
+        documents = restarts.cumsum(1, dtype=torch.int32).expand(batch, -1)
     if not can_read(documents):
         return documents, None
     starts = documents.diff(prepend=documents[:, :1] - 1).flatten().nonzero()[:, 0]
@@ -65,8 +67,7 @@ def _from_bounds(query: Tensor, keys: int, query_bounds: Any, key_bounds: Any) -
         )
     if batch == 1:
         return None, bounds
-    places = torch.arange(batch * queries, dtype=torch.int32, device=query.device)
-    documents = torch.bucketize(places, bounds[0], right=True).view(batch, queries)
+    documents = bounds_reached(bounds[0], batch * queries).view(batch, queries)
     require(
         (bounds[0] == bounds[1]).all() & (documents[1:, 0] > documents[:-1, -1]).all(),
         "with several rows, cu_seq_lens_q and cu_seq_lens_k must be equal and hold each row's end",

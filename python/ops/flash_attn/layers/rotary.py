@@ -16,6 +16,7 @@ from ..._attention.checks import check_beside, check_shape, check_tensor
 from ..._attention.frontends.inputs import check_integer
 from ..._attention.frontends.refusals import RefusedValue, refuses_like_flash_attn
 from ..._attention.rotary import turn
+from ..._attention.sequences import bounds_reached
 from ..._runtime.checks import FLOATS
 from ..._runtime.torch_private import require
 
@@ -255,10 +256,10 @@ def _rows(
     if bounds is None:
         places, stray = offsets[:, None] + tokens, None
     else:
-        sequence = torch.searchsorted(bounds[1:-1].long().contiguous(), tokens, right=True)
+        sequence = bounds_reached(bounds[1:-1], x.shape[-3])
         places = tokens + (offsets - bounds[:-1])[sequence]
         stray = (tokens < bounds[0]) | (tokens >= bounds[-1])  # They stay as they are.
-        places = places.masked_fill(stray, 0)
+        places = places.where(~stray, 0)
     valid = (places >= 0) & (places < cos.shape[0])
     if x.is_cpu:
         require(valid.all(), outside)
