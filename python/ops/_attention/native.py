@@ -45,7 +45,7 @@ _ABSENT = {
 
 def fits_ascend(dtype: torch.dtype, width: int, value_width: int) -> bool:
     """Whether the Ascend kernels take such tensors, in both passes."""
-    widest, widest_value = _MAX_ASCEND_BACKWARD_WIDTHS
+    widest, widest_value = _MAX_ASCEND_WIDTHS.values()
     return dtype.itemsize == 2 and width <= widest and value_width <= widest_value
 
 

@@ -100,7 +100,8 @@ def _tree(q: Tensor, k: Tensor, v: Tensor, tree: Tensor) -> Tensor:
 
 def _exact_tree(q: Tensor, k: Tensor, v: Tensor, tree: Tensor) -> Tensor:
     mask = torch.nn.functional.pad(tree.bool(), (k.shape[1] - len(tree), 0), value=True)
-    return _sdpa(*(tensor.transpose(1, 2) for tensor in (q, k, v)), mask).transpose(1, 2)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return _sdpa(q, k, v, mask).transpose(1, 2)
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
