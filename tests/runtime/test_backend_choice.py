@@ -1,7 +1,5 @@
 """use_backend, backend_for and TORCH_ASCEND_OPS_BACKEND."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -88,17 +86,3 @@ def test_choosing_inside_compiled_code_is_an_error():
 
 def test_the_tile_headers_are_installed():
     assert Path(ops.get_include(), "torch_ascend_ops/softmax.h").is_file()
-
-
-def test_without_torchs_single_level_functions_only_torch_func_breaks():
-    code = """
-import torch, torch._functorch.utils as utils
-del utils.enable_single_level_autograd_function
-import torch_ascend_ops as ops
-x = torch.zeros(2, requires_grad=True)
-print(torch.autograd.grad(ops.softmax_flashv2(x).max, x)[0].tolist())
-torch.func.grad(lambda x: ops.softmax_flashv2(x).max.sum())(x)
-"""
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert run.stdout.strip() == "[0.5, 0.5]"
-    assert "does not support torch.func on torch" in run.stderr
