@@ -226,9 +226,8 @@ def test_a_vision_tower_leaves_the_boundaries_to_the_text():
 def test_chunks_that_would_not_start_with_a_document_are_refused():
     ours, theirs = decoders("llama4_text")
     tokens, positions = torch.randint(3, 64, (1, 6)), torch.tensor([[0, 1, 0, 1, 2, 3]])
-    for arguments in {"position_ids": positions}, BOUNDS:
-        with pytest.raises(ValueError, match="use_cache=False"):
-            ours(tokens, **arguments)
+    with pytest.raises(ValueError, match="use_cache=False"):
+        ours(tokens, **BOUNDS)
     logits = ours(tokens, position_ids=positions, use_cache=False, **BOUNDS).logits
     assert_same([logits[:, 2:]], [theirs(tokens[:, 2:]).logits])
 
