@@ -28,9 +28,14 @@ from .replicas import extended, fields, halves, model
 SEED = 2201
 """It was fixed before any timing was read. Another seed would put fitted rows among the others."""
 
-_FOLDER = "tilesim/tests/st/ops_accuracy/"
+FOLDER = "tilesim/tests/st/ops_accuracy/"
 _B4 = {"cube_cores": 20, "megahertz": 1650}  # The clock in the wheel's description of a 910B4-1.
 _A3 = {"cube_cores": 24, "megahertz": 1800}  # The tables' own cycles over their times.
+ELEMENTWISE_FILES = {
+    "eng_ops_classic/add/add_zhanlu_profiling_910B4_1.csv": _B4,
+    "eng_ops_classic/mul/mul_zhanlu_profiling_910B4_1.csv": _B4,
+    "theo_ops/cast/dtypecast_dpsk-v4-a3_zhanlu_profiling_910B1.csv": _A3,
+}
 _WHOLE_MULTIPLY_ADDS = 6e9  # Larger products are extended from their first tiles.
 
 Record = dict[str, str]
@@ -71,7 +76,7 @@ def _groups(
 ) -> Iterator[tuple[Record, float]]:
     """One record of those that agree in `keys`, and the median of their times."""
     groups = defaultdict(list)
-    for record in csv.DictReader(io.StringIO(wheel.read(_FOLDER + file).decode("utf-8-sig"))):
+    for record in csv.DictReader(io.StringIO(wheel.read(FOLDER + file).decode("utf-8-sig"))):
         groups[tuple(record[key] for key in keys)].append(record)
     for records in groups.values():
         yield records[0], statistics.median(float(record[time]) for record in records)
@@ -139,12 +144,7 @@ def _matmul(record: Record, card: Card) -> Callable[[], float] | None:
 
 
 def elementwise(wheel: zipfile.ZipFile) -> Iterator[Case]:
-    files = {
-        "eng_ops_classic/add/add_zhanlu_profiling_910B4_1.csv": _B4,
-        "eng_ops_classic/mul/mul_zhanlu_profiling_910B4_1.csv": _B4,
-        "theo_ops/cast/dtypecast_dpsk-v4-a3_zhanlu_profiling_910B1.csv": _A3,
-    }
-    return _calls(wheel, files, _elementwise)
+    return _calls(wheel, ELEMENTWISE_FILES, _elementwise)
 
 
 def matmul(wheel: zipfile.ZipFile) -> Iterator[Case]:
@@ -193,8 +193,8 @@ def main() -> None:
         parser.error(f"{options.wheel} is not a wheel")
     rows, errors = [], defaultdict(list)
     with zipfile.ZipFile(options.wheel) as wheel:
-        if not any(name.startswith(_FOLDER) for name in wheel.namelist()):
-            parser.error(f"{options.wheel} is not msopmodeling 1.0.9: it has no {_FOLDER}")
+        if not any(name.startswith(FOLDER) for name in wheel.namelist()):
+            parser.error(f"{options.wheel} is not msopmodeling 1.0.9: it has no {FOLDER}")
         cases = [
             (name, case) for name in options.family or FAMILIES for case in FAMILIES[name](wheel)
         ]

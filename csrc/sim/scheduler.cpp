@@ -16,7 +16,7 @@ constexpr int kEffortBetweenPauses = 16 * kEffortOfACall;
 constexpr int64_t kRereadsPerTurn = 64;
 constexpr int64_t kMaxIdleReads = 1 << 20;
 constexpr size_t kMaxPolledAddresses = 128;    // More than a flag for each core.
-constexpr size_t kMaxInstructions = 16000000;  // Of one core, whose log then takes 2 GB.
+constexpr size_t kMaxInstructions = 16000000;  // Of one core, whose log then takes 2.7 GB.
 
 thread_local Scheduler* current = nullptr;
 

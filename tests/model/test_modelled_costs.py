@@ -1,5 +1,6 @@
 """What the vector kernels cost on the host model, whose cycles do not depend on the machine."""
 
+import zipfile
 from itertools import islice
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import torch_ascend_ops as ops
 from benchmarks import softmax_tile
-from benchmarks.calibration import cases
+from benchmarks.calibration import cases, mindstudio
 
 on_both_parts = pytest.mark.parametrize("cube_cores", [20, 24])
 
@@ -77,3 +78,17 @@ def test_the_softmax_tile_function_is_ahead_of_canns(type_name, cann):
 def test_the_model_is_within_15_percent_of_a_card():
     for row in [*cases.banks(), *islice(cases.scalar(), 2), next(cases.attention())]:
         assert row.modelled_us == pytest.approx(row.measured_us, rel=0.15), row.kernel
+
+
+def test_the_timings_that_were_set_aside_stay_aside(tmp_path):
+    """The published error holds only for this split. Repeats of a call make one case."""
+    header = "inputs_shape,inputs_dtype,outputs_shape,outputs_dtype,block_dim,profiling_time\n"
+    rows = "".join(
+        f'"[[{shape}]]",torch.float16,"[[{shape}]]",torch.float16,1,{us}\n'
+        for shape, us in [("1, 3", 1), ("1, 3", 2), ("1, 3", 90), ("1, 6", 5), ("1, 9", 7)]
+    )
+    with zipfile.ZipFile(tmp_path / "timings.whl", "w") as wheel:
+        for number, file in enumerate(mindstudio.ELEMENTWISE_FILES):
+            wheel.writestr(mindstudio.FOLDER + file, header + rows * (number == 0))
+        found = [(case.measured_us, case.held_out) for case in mindstudio.elementwise(wheel)]
+    assert found == [(2, True), (5, False), (7, True)]
