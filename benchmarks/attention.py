@@ -261,6 +261,7 @@ CASES = [
         for name, prepare in (("forward", _forward), ("backward", _backward))
         for causal in (False, True)
     ),
+    *(_ascend("backward", _backward, _square(1, 6, 2048, width, bfloat16)) for width in (256, 512)),
     *(
         _ascend(name, _decoding, Size(batch, 32, 8, 1, keys, 128, bfloat16), page=page)
         for batch, keys in ((16, 2048), (1, 32768))
