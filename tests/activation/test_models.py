@@ -58,8 +58,11 @@ def test_multi_head_attention(dtype):
         assert not compare(lambda: module(x, x, x))
         assert compare(lambda: module(x, x, x, blind, need_weights=False)[0])
         assert compare(lambda: module(x[:, :3], x, x, need_weights=False)[0])
+        with torch.autocast("cpu", torch.float16):
+            wide = x.float()
+            assert compare(lambda: module.float()(wide, wide, wide, need_weights=False)[0])
         with activate():
-            assert module(x, x, x, need_weights=False)[1] is None
+            assert module.to(dtype)(x, x, x, need_weights=False)[1] is None
 
 
 def test_a_transformers_model_left_on_sdpa(device, dtype):

@@ -87,7 +87,7 @@ def near(score, b, h, q, kv):
     return score - 0.1 * (q - kv).abs()
 
 
-@kernels
+@pytest.mark.backends("cpu", "npu")
 @pytest.mark.parametrize("compiles", [False, True])
 def test_flex_attention_trains(compiles, device, dtype):
     inputs = randn(*[(2, 2, 20, 16)] * 3, dtype=dtype, device=device)

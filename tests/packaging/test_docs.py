@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import torch_ascend_ops
+
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
@@ -21,7 +23,13 @@ def samples(page):
         if (code := samples(page))
     ],
 )
-def test_samples_run(page, tmp_path, monkeypatch):
+def test_samples_run(page, tmp_path, monkeypatch, request):
+    def activate(*args, real=torch_ascend_ops.activate, **kwargs):
+        handle = real(*args, **kwargs)
+        request.addfinalizer(handle.remove)
+        return handle
+
+    monkeypatch.setattr(torch_ascend_ops, "activate", activate)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "sample"}
     for number, sample in enumerate(samples(page), 1):

@@ -48,18 +48,18 @@ def _layer(x: Tensor, *args: Any) -> Tensor | None:
         return linear((gelu if uses_gelu else relu)(linear(x, *dense[:2])), *dense[2:])
 
     y = norm(x, 0) if norm_first else x
-    if (attended := _self_attention(y, y, y, *attention)) is None:
+    if (attended := _attend(y, y, y, *attention)) is None:
         return None
     x = x + attended if norm_first else norm(x + attended, 0)
     return x + feed_forward(norm(x, 1)) if norm_first else norm(x + feed_forward(x), 1)
 
 
 def _attention(*args: Any) -> tuple[Tensor, None] | None:
-    out = _self_attention(*args)
+    out = _attend(*args)
     return None if out is None else (out, None)
 
 
-def _self_attention(
+def _attend(
     x: Tensor,
     key: Tensor,
     value: Tensor,
@@ -75,11 +75,15 @@ def _self_attention(
     mask_type: int | None = None,
 ) -> Tensor | None:
     """x is [batch, tokens, width], or nested. None if the call stays with torch."""
-    if need_weights or not (x is key is value) or x.dim() != 3 or x.size(2) != width:
+    if need_weights or x.dim() != 3 or x.size(2) != width:
         return None
     if heads < 1 or width % heads or in_weight.shape != (3 * width, width) or not x.numel():
         return None
-    if x.is_nested and mask is not None:
+    alone = x is key is value  # Not under autocast, which converts each.
+    if x.is_nested or key.is_nested or value.is_nested:
+        if mask is not None or not alone:
+            return None
+    elif not x.shape == key.shape == value.shape:
         return None
     rows = x.unbind() if x.is_nested else ()
     split = (max(rows, key=len)[None] if rows else x).unflatten(2, (heads, -1)).transpose(1, 2)
@@ -88,8 +92,11 @@ def _self_attention(
     if mask is not None and (mask := _visible(mask, mask_type, split)) is None:
         return None
 
-    projected = linear(torch.cat(rows)[None] if rows else x, in_weight, in_bias)
-    q, k, v = projected.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    if alone:
+        parts = linear(torch.cat(rows)[None] if rows else x, in_weight, in_bias).chunk(3, 2)
+    else:
+        parts = tuple(map(linear, (x, key, value), in_weight.chunk(3), in_bias.chunk(3)))
+    q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts)
     lengths, bounds = [len(row) for row in rows], None
     if rows:
         bounds = torch.tensor(
