@@ -254,7 +254,9 @@ int64_t RunAlongAxis(const AxisView& x, const AxisOperation& op, const AxisTilin
   if (status != kDone || tiling.splits == 1) return status;
 
   const AxisTiling merge = PlanMerge(tiling, op);
-  return start(Launch(op.name, Lesser(AxisGroups(merge), device->cores), device), merge);
+  Launch second(op.name, Lesser(AxisGroups(merge), device->cores), device);
+  second.min_gm_bytes = outputs * (op.planes * tiling.splits * 4 + op.result_bytes);
+  return start(second, merge);
 }
 
 }  // namespace ascend_ops

@@ -13,10 +13,14 @@ void Claim(Allocator& allocator, Memory memory, int64_t end) {
   int64_t& used = allocator.used[static_cast<int>(memory)];
   used = std::max(used, end);
   const bool select = memory == Memory::kUb && allocator.uses_select_scratch;
-  const int64_t capacity = kCapacity[static_cast<int>(memory)] - (select ? kSelectScratchBytes : 0);
+  const bool strict = !RunningCore().chip.grid.compiler_sync;
+  int64_t capacity = kCapacity[static_cast<int>(memory)] - (select ? kSelectScratchBytes : 0);
+  if (memory == Memory::kL1 && strict) capacity -= kMatmulL1Bytes;
+  if (memory == Memory::kScales && !strict) capacity = kReservableScaleBytes;
   if (used > capacity) {
-    Fail(Rule::kOverflow, {"buffers take ", used, " bytes of ", NameOf(memory), ", which has ",
-                           capacity, select ? " beside Select's scratch space" : ""});
+    FailUnlessWaived(Rule::kOverflow,
+                     {"buffers take ", used, " bytes of ", NameOf(memory), ", which has ", capacity,
+                      select ? " beside Select's scratch space" : ""});
   }
 }
 
@@ -30,7 +34,8 @@ Allocator::Pool& PoolOf(Allocator& allocator, int pool) {
 int64_t Take(Allocator& allocator, int number, Memory memory, int64_t bytes) {
   CheckField("the buffer's length", bytes, 1, UINT32_MAX);
   if (!allocator.fixed_tensors.empty()) {
-    Fail(Rule::kQueue, {"a kernel may use InitBuffer or tensors at fixed addresses, not both"});
+    FailUnlessWaived(Rule::kQueue,
+                     {"a kernel may use InitBuffer or tensors at fixed addresses, not both"});
   }
   bytes = RoundUp(bytes, kBlockBytes);
   if (number == kWholePipe) {
@@ -51,11 +56,9 @@ int64_t Take(Allocator& allocator, int number, Memory memory, int64_t bytes) {
 }  // namespace
 
 Memory MemoryAt(TPosition position) {
-  using M = Memory;
-  constexpr Memory kMemory[] = {M::kNone, M::kL1,  M::kL0a, M::kL1, M::kL0b, M::kL1,
-                                M::kBias, M::kL0c, M::kUb,  M::kUb, M::kUb,  M::kScales};
-  if (position == TPosition::GM) Fail(Rule::kPlacement, {"a LocalTensor cannot be in GM"});
-  return kMemory[static_cast<int>(position)];
+  const Memory memory = MemoryOf(position);
+  if (memory == Memory::kNone) Fail(Rule::kPlacement, {"a LocalTensor cannot be in GM"});
+  return memory;
 }
 
 Allocator& OpenAllocator(const Call& call) {
@@ -69,8 +72,8 @@ Local AddBuffer(Allocator& allocator, int pool, Memory memory, int64_t bytes, in
   const bool own = pool == kWholePipe;
   const int limit = own ? kMaxBuffers : allocator.pools[pool].max_buffers;
   if (++(own ? allocator.pipe_buffers : allocator.pools[pool].buffers) > limit) {
-    Fail(Rule::kOverflow,
-         {own ? "a kernel" : "this pool", " may have at most ", limit, " buffers"});
+    FailUnlessWaived(Rule::kOverflow,
+                     {own ? "a kernel" : "this pool", " may have at most ", limit, " buffers"});
   }
   const int number = allocator.buffers.size();
   const Local tensor{memory, Type::kUint8, number,
@@ -80,15 +83,17 @@ Local AddBuffer(Allocator& allocator, int pool, Memory memory, int64_t bytes, in
 }
 
 void Allocator::CheckAlive(const char* name, const Local& tensor) const {
-  if (tensor.buffer < 0) return;
+  if (tensor.buffer < 0 || buffers[tensor.buffer].state == State::kKept) return;
   if (tensor.buffer < first_live_buffer || buffers[tensor.buffer].state == State::kFree) {
-    Fail(Rule::kQueue, {name, " is in a buffer that has been freed"});
+    FailUnlessWaived(Rule::kQueue, {name, " is in a buffer that has been freed"});
   }
 }
 
 Local Allocator::TensorAt(Memory memory, Type type, uint64_t address) const {
   const int64_t at = std::min<uint64_t>(address, INT32_MAX);
-  Local tensor{memory, type, -1, 0, at, used[static_cast<int>(memory)]};
+  const int64_t claimed = used[static_cast<int>(memory)];
+  Local tensor{memory, type, -1,
+               0,      at,   at < claimed ? claimed : kCapacity[static_cast<int>(memory)]};
   for (size_t i = first_live_buffer; i < buffers.size(); ++i) {
     const Local& each = buffers[i].tensor;
     if (each.memory != memory || at < each.begin || at >= each.end) continue;
@@ -123,10 +128,12 @@ void ResetCoreState(const Call& call) {
 Local PlaceTensor(const Call& call, TPosition position, int64_t address, int64_t bytes) {
   Allocator& allocator = Enter(call).allocator;
   if (!allocator.state_was_reset) {
-    Fail(Rule::kUninitialised, {"call InitSocState first: the last kernel's masks are still set"});
+    FailUnlessWaived(Rule::kUninitialised,
+                     {"call InitSocState first: the last kernel's masks are still set"});
   }
   if (!allocator.buffers.empty()) {
-    Fail(Rule::kQueue, {"a kernel may use InitBuffer or tensors at fixed addresses, not both"});
+    FailUnlessWaived(Rule::kQueue,
+                     {"a kernel may use InitBuffer or tensors at fixed addresses, not both"});
   }
   CheckField("the address", address, 0, UINT32_MAX);
   CheckField("the tensor's length", bytes, 0, UINT32_MAX);
@@ -140,7 +147,8 @@ Local PlaceTensor(const Call& call, TPosition position, int64_t address, int64_t
 void OpenAllocatorOf(const Call& call, TPosition position) {
   Allocator& allocator = Enter(call).allocator;
   if (!allocator.allocated.insert(MemoryAt(position)).second) {
-    Fail(Rule::kQueue, {"a kernel may have only one allocator for ", NameOf(MemoryAt(position))});
+    FailUnlessWaived(Rule::kQueue,
+                     {"a kernel may have only one allocator for ", NameOf(MemoryAt(position))});
   }
 }
 
@@ -192,6 +200,50 @@ void MovePoolCursor(const Call& call, int pool, int64_t address) {
 Local NewBuffer(const Call& call, int pool, TPosition position, int64_t bytes) {
   Allocator& allocator = OpenAllocator(call);
   return AddBuffer(allocator, pool, MemoryAt(position), bytes, -1);
+}
+
+Local BufferOf(const Call& call, AscendC::TBufHandle handle) {
+  const Allocator& allocator = Enter(call).allocator;
+  const size_t number = NumberOf(handle);
+  if (number >= allocator.buffers.size()) Fail(Rule::kQueue, {"the handle is no buffer's"});
+  return allocator.buffers[number].tensor;
+}
+
+void Rewind(const Call& call, Memory memory, int64_t offset) {
+  Allocator& allocator = OpenAllocator(call);
+  int64_t& used = allocator.used[static_cast<int>(memory)];
+  used = allocator.shared.try_emplace(memory, used, used).first->second.first + offset;
+}
+
+void EndSharing(const Call& call) {
+  Allocator& allocator = OpenAllocator(call);
+  for (auto& [memory, span] : allocator.shared) {
+    int64_t& used = allocator.used[static_cast<int>(memory)];
+    used = span.second = std::max(span.second, used);
+  }
+}
+
+Local SpareBuffer(const Call& call, TPosition position) {
+  constexpr int64_t kMessageBytes = 256;  // At the top of UB, for the vendor's Matmul.
+  const Allocator& allocator = OpenAllocator(call);
+  if (MemoryAt(position) != Memory::kUb) Fail(Rule::kPlacement, {"the position must be in UB"});
+  const int64_t begin = allocator.used[static_cast<int>(Memory::kUb)];
+  const int64_t end = kCapacity[static_cast<int>(Memory::kUb)] - kMessageBytes;
+  if (begin >= end) Fail(Rule::kOverflow, {"buffers take all of UB"});
+  return {Memory::kUb, Type::kUint8, -1, begin, begin, end};
+}
+
+Local TensorAt(const Call& call, Memory memory, Type type, uint64_t address) {
+  Core& core = Enter(call);
+  if (memory == Memory::kUb) address = core.OffsetInUb(address).value_or(address);
+  return core.allocator.TensorAt(memory, type, address);
+}
+
+void* PointerIntoUb(uint64_t address) {
+  const bool offset = address <= uint64_t{kCapacity[static_cast<int>(Memory::kUb)]};
+  Local place{Memory::kUb};
+  place.address = address;
+  return offset ? RunningCore().Peek(place).data : reinterpret_cast<void*>(address);
 }
 
 Local Resize(const Call& call, const Local& tensor, int64_t bytes) {

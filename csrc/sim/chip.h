@@ -14,9 +14,11 @@ constexpr int kL2LineBytes = 512;
 
 // In the order of enum Memory.
 constexpr int kMemories = 8;
-constexpr int64_t kCapacity[kMemories] = {192 << 10, (512 << 10) - 128, 64 << 10, 64 << 10,
-                                          128 << 10, 16 << 10,          1 << 10,  2 << 10};
-constexpr int64_t kSelectScratchBytes = 8 << 10;  // At the top of UB.
+constexpr int64_t kCapacity[kMemories] = {192 << 10, 512 << 10, 64 << 10, 64 << 10,
+                                          128 << 10, 16 << 10,  1 << 10,  2 << 10};
+constexpr int64_t kSelectScratchBytes = 8 << 10;    // At the top of UB.
+constexpr int64_t kMatmulL1Bytes = 128;             // At the top of L1, for the vendor's Matmul.
+constexpr int64_t kReservableScaleBytes = 7 << 10;  // CATLASS reserves this much, and uses less.
 
 constexpr int kEventIds = 8;
 constexpr int kCrossCoreIds = 16;

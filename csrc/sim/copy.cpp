@@ -49,8 +49,10 @@ void CopyToTable(Core& core, const Local& dst, const Local& src, const DataCopyP
   constexpr int kBytesPerCycle = 32;
   const bool bias = dst.memory == Memory::kBias;
   bias ? CheckType(dst.type, {Type::kInt32, Type::kFloat}) : CheckType(dst.type, {Type::kUint64});
+  CheckType(src.type, {dst.type, dst.type == Type::kFloat ? Type::kHalf : dst.type});
   if (params.blockCount > 1) {
-    Fail(Rule::kUndocumented, {"the vendor's page contradicts itself on the gaps; copy one run"});
+    FailUnlessWaived(Rule::kUndocumented,
+                     {"the vendor's page contradicts itself on the gaps; copy one run"});
   }
   core.CheckOperand("dst", dst, dst.memory, UnitOf(dst.memory));
   core.CheckOperand("src", src, Memory::kL1, kBlockBytes);
@@ -79,8 +81,8 @@ DataCopyParams WholeBlocks(const Call& call, Memory dst, int64_t bytes) {
   Enter(call);
   const int64_t unit = UnitOf(dst);
   if (bytes % unit) {
-    Fail(Rule::kField,
-         {"the count makes ", bytes, " bytes, which would be rounded down to ", unit});
+    FailUnlessWaived(Rule::kField,
+                     {"the count makes ", bytes, " bytes, which would be rounded down to ", unit});
   }
   return {1, bytes / unit, 0, 0};
 }
@@ -146,7 +148,7 @@ void CopyBytes(const Call& call, const Local& dst, const Global& src,
   CheckField("leftPadding", pad.leftPadding, 0, kBlockBytes / size);
   CheckField("rightPadding", pad.rightPadding, 0, kBlockBytes / size);
   if (size == 8 && pad.paddingValue)
-    Fail(Rule::kField, {"64-bit elements can only be padded with 0"});
+    FailUnlessWaived(Rule::kField, {"64-bit elements can only be padded with 0"});
   if (!CheckFields(params, src.type)) return;
   core.CheckOperand("dst", dst, Memory::kUb, kBlockBytes);
   core.Issue(PIPE_MTE2, kInstructionCycles);

@@ -124,7 +124,8 @@ void Core::RaiseFlag(AscendC::HardEvent event, int id) {
   const int key = FlagKey(event, id);
   for (const Flag& flag : raised_) {
     if (flag.key == key) {
-      Fail(Rule::kFlag, {NameOfFlag(event, id), " is still set, by ", Describe(flag.set_by)});
+      FailUnlessWaived(Rule::kFlag,
+                       {NameOfFlag(event, id), " is still set, by ", Describe(flag.set_by)});
     }
   }
   IssueControl(SourceOf(event));
@@ -175,6 +176,7 @@ bool Core::InsertCompilerSync(Sequence earlier) {
   const bool scalar = first.pipe == PIPE_S || second.pipe == PIPE_S;
   const bool vector = first.pipe == PIPE_V && second.pipe == PIPE_V;
   if (!chip.grid.compiler_sync || id.cube || !(scalar || vector)) return false;
+  if (ThroughPointer(first.call) || ThroughPointer(second.call)) return false;
   Clock finished = first.after;
   finished[first.pipe] = earlier;
   Await(second.pipe, finished);
@@ -187,24 +189,26 @@ void Core::Finish() const {
   chip.global.Finish(*this);
   for (const Flag& flag : raised_) {
     const auto event = static_cast<AscendC::HardEvent>(flag.key / kEventIds);
-    FailAt(flag.set_by, Rule::kFlag,
-           {NameOfFlag(event, flag.key % kEventIds), " is left set for the next kernel"});
+    FailUnlessWaived(flag.set_by, Rule::kFlag,
+                     {NameOfFlag(event, flag.key % kEventIds), " is left set for the next kernel"});
   }
   for (int pipe = PIPE_V; pipe < kPipes; ++pipe) {
     if (issued_[pipe] > awaited_[PIPE_S][pipe]) {
-      FailAt(log[issued_[pipe] - 1].call, Rule::kRace,
-             {"may still be running when the kernel ends; without a TPipe, end with "
-              "PipeBarrier<PIPE_ALL>"});
+      FailUnlessWaived(log[issued_[pipe] - 1].call, Rule::kRace,
+                       {"may still be running when the kernel ends; without a TPipe, end with "
+                        "PipeBarrier<PIPE_ALL>"});
     }
   }
-  if (atomic.operation) FailAt(chip.grid.call, Rule::kFlag, {"atomic stores are left on"});
+  if (atomic.operation)
+    FailUnlessWaived(chip.grid.call, Rule::kFlag, {"atomic stores are left on"});
   for (const UnitFlag& flag : cube.unit_flags) {
     if (!flag.full) continue;
-    FailAt(log[flag.changed_after[PIPE_M] - 1].call, Rule::kFlag,
-           {"leaves unit flags set that no Fixpipe with unitFlag 3 clears"});
+    FailUnlessWaived(log[flag.changed_after[PIPE_M] - 1].call, Rule::kFlag,
+                     {"leaves unit flags set that no Fixpipe with unitFlag 3 clears"});
   }
   if (vector.mask.counter_mode) {
-    FailAt(chip.grid.call, Rule::kFlag, {"SetMaskCount is left on; end with SetMaskNorm"});
+    FailUnlessWaived(chip.grid.call, Rule::kFlag,
+                     {"SetMaskCount is left on; end with SetMaskNorm"});
   }
 }
 
@@ -226,9 +230,15 @@ void Core::CheckOperand(const char* name, const Local& tensor, Memory memory, in
 void Core::CheckRange(const Local& tensor, int64_t offset, int64_t end) const {
   const int64_t start = tensor.address - tensor.begin;
   const int64_t bytes = RoundUp(tensor.end, kBlockBytes) - tensor.begin;
+  const int64_t capacity =
+      tensor.memory == Memory::kNone ? 0 : kCapacity[static_cast<int>(tensor.memory)];
   if (start + offset < 0 || start + end > bytes) {
-    Fail(Rule::kOverflow, {"touches bytes ", start + offset, " to ", start + end, " of a ", bytes,
-                           "-byte buffer in ", NameOf(tensor.memory)});
+    FailUnlessWaived(Rule::kOverflow, {"touches bytes ", start + offset, " to ", start + end,
+                                       " of a ", bytes, "-byte buffer in ", NameOf(tensor.memory)});
+  }
+  if (tensor.address + offset < 0 || tensor.address + end > capacity) {
+    Fail(Rule::kOverflow, {"touches bytes ", tensor.address + offset, " to ", tensor.address + end,
+                           " of ", NameOf(tensor.memory), ", which has ", capacity});
   }
 }
 
@@ -244,6 +254,14 @@ LocalMemory& Core::Borrow(Memory memory) {
   return *mine;
 }
 
+std::optional<int64_t> Core::OffsetInUb(uintptr_t pointer) const {
+  LocalMemory* ub = memories_[static_cast<int>(Memory::kUb)];
+  if (!ub) return std::nullopt;
+  const uintptr_t offset = pointer - reinterpret_cast<uintptr_t>(ub->At(0).data);
+  if (offset > uintptr_t{kCapacity[static_cast<int>(Memory::kUb)]}) return std::nullopt;
+  return offset;
+}
+
 LocalMemory& Core::Use(Memory memory) {
   LocalMemory& mine = Borrow(memory);
   const Instruction& last = log.back();
@@ -252,7 +270,8 @@ LocalMemory& Core::Use(Memory memory) {
 }
 
 void Core::Poison(const Local& tensor) {
-  Borrow(tensor.memory).At(tensor.begin).Poison(tensor.end - tensor.begin);
+  const int64_t end = std::min(tensor.end, kCapacity[static_cast<int>(tensor.memory)]);
+  if (end > tensor.begin) Borrow(tensor.memory).At(tensor.begin).Poison(end - tensor.begin);
 }
 
 Bytes Core::Touch(const Local& tensor, int64_t offset, int64_t bytes, bool write) {

@@ -85,6 +85,9 @@ class Core {
   // The tensor's bytes, with no check or record.
   Bytes Peek(const Local& tensor) { return Borrow(tensor.memory).At(tensor.address); }
 
+  // Where in UB a __ubuf__ pointer points, if it is one.
+  std::optional<int64_t> OffsetInUb(uintptr_t pointer) const;
+
   const Chip& chip;
   const CoreId id;
   const int number;
@@ -136,6 +139,12 @@ class Core {
 };
 
 std::string NameOf(const CoreId& core);
+
+// The names of a kernel's accesses through plain pointers, which bisheng does not follow.
+inline constexpr char kPointerLoad[] = "load", kPointerStore[] = "store";
+inline bool ThroughPointer(const Call& call) {
+  return call.name == kPointerLoad || call.name == kPointerStore;
+}
 
 // The core that the calling thread is running.
 Core& RunningCore();

@@ -93,6 +93,11 @@ void Show(const char* position, int64_t address, Bytes bytes, Type type, int64_t
 
 }  // namespace
 
+void Lacks(const Call& call, const char* what) {
+  Enter(call);
+  Fail(Rule::kUndocumented, {"the host model lacks ", what});
+}
+
 int Print(const char* format, const Printed* arguments, int count) {
   return Emit(Format(format, arguments, arguments + count));
 }
@@ -103,7 +108,10 @@ void FailAssertion(const Call& call, const char* condition, const char* format,
   while (!text.empty() && text.back() == '\n') text.pop_back();
   text = condition ? Join({condition, " is false", text.empty() ? "" : ": ", text})
                    : "the kernel stopped itself";
-  if (Scheduler::Current()) FailAt(call, Rule::kAssertion, {text});
+  if (Scheduler::Current()) {
+    Enter(call);
+    return condition ? FailUnlessWaived(Rule::kAssertion, {text}) : Fail(Rule::kAssertion, {text});
+  }
   std::fprintf(stderr, "%s:%d: %s: %s\n", call.site.file, call.site.line, call.name, text.c_str());
   std::abort();
 }
@@ -130,7 +138,17 @@ void DumpAt(const Call& call, Memory memory, Type type, const void* address, int
             int64_t count) {
   const auto at = reinterpret_cast<uintptr_t>(address);
   if (memory == Memory::kNone) return Dump(call, Global{type, false, at}, label, count, {});
-  Dump(call, Enter(call).allocator.TensorAt(memory, type, at), label, count, {});
+  Dump(call, TensorAt(call, memory, type, at), label, count, {});
+}
+
+// For a debugger, stopped in a kernel: prints the first elements of a LocalTensor.
+extern "C" void ascend_ops_print(const AscendC::TBuffAddr* place, int count) {
+  const Local tensor = place->view();
+  if (!Scheduler::Current() || tensor.memory == Memory::kNone) return void(Emit("no tensor\n"));
+  const int64_t end = std::min(tensor.end, kCapacity[static_cast<int>(tensor.memory)]);
+  const int64_t size = std::max<int64_t>(end - tensor.address, 0) / SizeOf(tensor.type);
+  Show(NameOf(tensor.memory), tensor.address, RunningCore().Peek(tensor), tensor.type, 0,
+       std::clamp<int64_t>(count, 0, size), {});
 }
 
 }  // namespace ascend_ops::sim

@@ -7,6 +7,8 @@
 namespace ascend_ops::sim {
 namespace {
 
+constexpr uintptr_t kFarBytes = uintptr_t{1} << 32;  // An address this far off is no tensor's.
+
 Bytes BytesAt(Region& region, uintptr_t address) {
   auto* data = reinterpret_cast<uint8_t*>(address);
   if (!region.is_workspace) return {data, nullptr};
@@ -42,6 +44,12 @@ uint64_t BitsAt(const uint8_t* data, int bytes) {
 
 }  // namespace
 
+int64_t Region::Span() const {
+  int64_t span = run_bytes;
+  for (const Axis& axis : axes) span += (axis.count - 1) * axis.pitch;
+  return span;
+}
+
 bool Region::Contains(uintptr_t address, int64_t bytes) const {
   int64_t offset = address - start;
   if (offset < 0) return false;
@@ -50,29 +58,97 @@ bool Region::Contains(uintptr_t address, int64_t bytes) const {
   return offset <= run_bytes - bytes;
 }
 
-Region& GlobalMemory::Find(const Global& tensor, const Bursts& bursts) {
-  if (tensor.end && tensor.address + bursts.Span() > tensor.end) {
-    Fail(Rule::kGlobalBounds, {"runs ", tensor.address + bursts.Span() - tensor.end,
-                               " bytes past the size given to SetGlobalBuffer"});
-  }
-  const Region* nearest = nullptr;
-  int64_t bad_burst = 0;
+Region* GlobalMemory::Nearest(uintptr_t address) {
+  Region* nearest = nullptr;
+  uintptr_t least = kFarBytes;
   for (Region& region : regions_) {
+    const uintptr_t end = region.start + region.Span();
+    const uintptr_t distance = address < region.start        ? 2 * (region.start - address)
+                               : region.Contains(address, 1) ? 0
+                                                             : std::max(address, end) - end + 1;
+    if (distance < least) nearest = &region, least = distance;
+  }
+  return nearest;
+}
+
+Region* GlobalMemory::Find(const Global& tensor, const Bursts& bursts, bool can_go_on) {
+  if (tensor.end && tensor.address + bursts.Span() > tensor.end) {
+    FailUnlessWaived(Rule::kGlobalBounds, {"runs ", tensor.address + bursts.Span() - tensor.end,
+                                           " bytes past the size given to SetGlobalBuffer"});
+  }
+  const auto first_outside = [&](const Region& region) {
     int64_t burst = 0;
     while (burst < bursts.count &&
            region.Contains(tensor.address + burst * bursts.pitch, bursts.bytes)) {
       ++burst;
     }
-    if (burst == bursts.count) return region;
-    if (region.start <= tensor.address && (!nearest || region.start > nearest->start)) {
-      nearest = &region;
-      bad_burst = burst;
+    return burst;
+  };
+  for (Region& region : regions_) {
+    if (first_outside(region) == bursts.count) return &region;
+  }
+  std::string reason = "the address is in none of the launch's tensors";
+  if (const Region* nearest = Nearest(tensor.address)) {
+    const int64_t offset = tensor.address + first_outside(*nearest) * bursts.pitch - nearest->start;
+    reason =
+        Join({"touches bytes ", offset, " to ", offset + bursts.bytes, " of ",
+              nearest->name.empty() ? "the nearest tensor" : nearest->name, ", which ",
+              nearest->axes.empty() ? "has " : "has gaps, and spans ", nearest->Span(), " bytes"});
+  } else if (tensor.address < uintptr_t{kCapacity[static_cast<int>(Memory::kL1)]}) {
+    reason = Join({"address ", tensor.address,
+                   " comes from a null pointer, or it is an offset in "
+                   "local memory that was not cast to a __ubuf__ pointer"});
+  }
+  if (!can_go_on) Fail(Rule::kGlobalBounds, {reason});
+  FailUnlessWaived(Rule::kGlobalBounds, {reason});
+  return nullptr;
+}
+
+template <typename Function>
+void GlobalMemory::ForOwnBytes(const Global& tensor, const Bursts& bursts, const Function& visit) {
+  Region* region = Nearest(tensor.address);
+  for (int64_t burst = 0; region && burst < bursts.count; ++burst) {
+    for (int64_t at = burst * bursts.pitch; at < burst * bursts.pitch + bursts.bytes; ++at) {
+      if (region->Contains(tensor.address + at, 1)) visit(*region, at);
     }
   }
-  if (!nearest) Fail(Rule::kGlobalBounds, {"the address is in none of the launch's tensors"});
-  const int64_t offset = tensor.address + bad_burst * bursts.pitch - nearest->start;
-  Fail(Rule::kGlobalBounds, {"bytes ", offset, " to ", offset + bursts.bytes,
-                             " from the start of the nearest tensor are not all its own"});
+}
+
+Bytes GlobalMemory::StandIn(const Global& tensor, const Bursts& bursts) {
+  constexpr int64_t kMaxBytes = 1 << 30;
+  if (bursts.Span() > kMaxBytes) Fail(Rule::kGlobalBounds, {"spans ", bursts.Span(), " bytes"});
+  stand_in_.assign(bursts.Span(), 0);
+  ForOwnBytes(tensor, bursts, [&](Region& region, int64_t at) {
+    stand_in_[at] = *BytesAt(region, tensor.address + at).data;
+  });
+  return {stand_in_.data(), nullptr};
+}
+
+void GlobalMemory::Commit(const Global& tensor, const Bursts& bursts, Bytes stored) {
+  if (stored.data != stand_in_.data()) return;
+  ForOwnBytes(tensor, bursts, [&](Region& region, int64_t at) {
+    const Bytes byte = BytesAt(region, tensor.address + at);
+    *byte.data = stand_in_[at];
+    if (byte.poison) *byte.poison = 0;
+    region.written = true;
+  });
+}
+
+uint8_t* GlobalMemory::SystemWorkspace() {
+  constexpr int64_t kBytes = 16 << 20;
+  if (!system_workspace_) {
+    system_workspace_.reset(static_cast<uint8_t*>(std::calloc(kBytes, 1)));
+    if (!system_workspace_) throw std::bad_alloc();
+    const auto start = reinterpret_cast<uintptr_t>(system_workspace_.get());
+    Region& region = regions_.emplace_back(Region{start, start, kBytes});
+    region.takes_undefined = true;
+    region.name = "the system's workspace";
+  }
+  return system_workspace_.get();
+}
+
+GlobalMemory::~GlobalMemory() {
+  if (system_workspace_) regions_.pop_back();
 }
 
 const Region* GlobalMemory::RegionAt(uintptr_t address) const {
@@ -126,7 +202,9 @@ bool GlobalMemory::MayBePoll(Core& core, const Access& earlier, const Access& ac
 void GlobalMemory::Finish(const Core& core) {
   finished_.insert(core.number);
   const auto suspect = suspects_.lower_bound({core.number, 0});
-  if (suspect != suspects_.end() && suspect->first.first == core.number) throw suspect->second.race;
+  if (suspect != suspects_.end() && suspect->first.first == core.number) {
+    FailUnlessWaived(suspect->second.race);
+  }
 }
 
 bool GlobalMemory::IsFinished(const Core& core, const Access& earlier) {
@@ -141,7 +219,9 @@ void GlobalMemory::Check(Core& core, const Access& earlier, const Access& access
   if (same_core && earlier.pipe == PIPE_S && access.pipe == PIPE_S) return;
   const auto other = [&] { return Join({Describe(earlier.call), " on ", NameOf(earlier.id)}); };
   if (earlier.sequence == kUnflushed) {
-    Fail(Rule::kCache, {"shares a 64-byte cache line with ", other(), ", which is not flushed"});
+    FailUnlessWaived(Rule::kCache,
+                     {"shares a 64-byte cache line with ", other(), ", which is not flushed"});
+    return;
   }
   const bool ordered = IsFinished(core, earlier) || observed_.count({access.core, earlier.order}) ||
                        (same_core && UsesTensor((access.pipe == PIPE_S ? access : earlier).call) &&
@@ -154,10 +234,10 @@ void GlobalMemory::Check(Core& core, const Access& earlier, const Access& access
                                                                      : "writes",
                                         " global memory that ", other(), " may still be ",
                                         earlier.kind == Kind::kRead ? "reading" : "writing"});
-    if (!MayBePoll(core, earlier, access, race)) throw race;
+    if (!MayBePoll(core, earlier, access, race)) FailUnlessWaived(race);
   }
   if (earlier.kind != Kind::kRead && earlier.order > cached_since) {
-    Fail(Rule::kCache, {"the line was cached before ", other(), " wrote to it"});
+    FailUnlessWaived(Rule::kCache, {"the line was cached before ", other(), " wrote to it"});
   }
 }
 
@@ -201,7 +281,9 @@ Bytes GlobalMemory::Copy(Core& core, const Global& tensor, const Bursts& given, 
          {"rows of ", given.bytes, " bytes are only ", given.pitch, " bytes apart"});
   }
   const Bursts bursts = given.pitch == given.bytes ? Bursts{1, given.Span(), 0} : given;
-  Region& region = Find(tensor, bursts);
+  Region* found = Find(tensor, bursts, true);
+  if (!found) return StandIn(tensor, bursts);
+  Region& region = *found;
   if (kind == Kind::kRead) core.chip.scheduler->NotePoll(core, tensor.address);
   const Access access = NewAccess(core, kind, tensor.address);
   for (int64_t burst = 0; burst < bursts.count; ++burst) {
@@ -216,12 +298,14 @@ Bytes GlobalMemory::Copy(Core& core, const Global& tensor, const Bursts& given, 
 }
 
 Bytes GlobalMemory::Peek(const Global& tensor, int64_t bytes) {
-  return BytesAt(Find(tensor, {1, bytes, 0}), tensor.address);
+  return BytesAt(*Find(tensor, {1, bytes, 0}, false), tensor.address);
 }
 
 uint64_t GlobalMemory::Load(Core& core, const Global& element, bool cached) {
   const int bytes = SizeOf(element.type);
-  Region& region = Find(element, {1, bytes, 0});
+  Region* found = Find(element, {1, bytes, 0}, true);
+  if (!found) return 0;
+  Region& region = *found;
   core.chip.scheduler->NotePoll(core, element.address);
   const CoreAndAddress reader{core.number, element.address};
   const Access access = NewAccess(core, Kind::kRead, element.address);
@@ -235,23 +319,27 @@ uint64_t GlobalMemory::Load(Core& core, const Global& element, bool cached) {
   if (const auto suspect = suspects_.find(reader); suspect != suspects_.end()) {
     if (suspect->second.order == access.order) {
       const Overwritten& old = overwritten_.at(element.address);
-      if (old.bytes != bytes) throw suspect->second.race;
-      return *old.before;
+      if (old.bytes == bytes) return *old.before;
+      FailUnlessWaived(suspect->second.race);
     }
     // This read is ordered after the store. That excuses the earlier one only if a poll did it.
     const auto poll = observed_.lower_bound({core.number, 0});
-    if (poll == observed_.end() || poll->first != core.number) throw suspect->second.race;
+    if (poll == observed_.end() || poll->first != core.number)
+      FailUnlessWaived(suspect->second.race);
     suspects_.erase(suspect);
   }
   const Bytes value = BytesAt(region, element.address);
   if (value.poison && AnySet(value.poison, bytes))
-    Fail(Rule::kUninitialised, {"the value depends on undefined data"});
+    FailUnlessWaived(Rule::kUninitialised, {"the value depends on undefined data"});
   return BitsAt(value.data, bytes);
 }
 
 void GlobalMemory::Store(Core& core, const Global& element, uint64_t bits, bool cached) {
   const int bytes = SizeOf(element.type);
-  Region& region = Find(element, {1, bytes, 0});
+  // A store through a pointer is the kernel's own instruction, which the model cannot drop.
+  Region* found = Find(element, {1, bytes, 0}, !ThroughPointer(core.call));
+  if (!found) return;
+  Region& region = *found;
   Access access = NewAccess(core, Kind::kWrite, element.address);
   const uintptr_t start = CacheLineOf(region, element.address);
   const auto line = data_caches_.find({core.number, start});
@@ -264,8 +352,9 @@ void GlobalMemory::Store(Core& core, const Global& element, uint64_t bits, bool 
     Record(core, start, start + kDataCacheLineBytes, access, loaded);
   } else {
     if (line != data_caches_.end()) {
-      Fail(Rule::kCache,
-           {"the core's own cache holds this line; use DataCacheCleanAndInvalid first"});
+      FailUnlessWaived(
+          Rule::kCache,
+          {"the core's own cache holds this line; use DataCacheCleanAndInvalid first"});
     }
     Record(core, element.address, element.address + bytes, access);
     if (!core.unfenced_store) core.unfenced_store = access.sequence;
@@ -284,7 +373,9 @@ void GlobalMemory::Store(Core& core, const Global& element, uint64_t bits, bool 
 }
 
 void GlobalMemory::Flush(Core& core, const Global& element, bool all_lines) {
-  const uintptr_t first = all_lines ? 0 : CacheLineOf(Find(element, {1, 1, 0}), element.address);
+  const Region* region = all_lines ? nullptr : Find(element, {1, 1, 0}, true);
+  if (!all_lines && !region) return;
+  const uintptr_t first = all_lines ? 0 : CacheLineOf(*region, element.address);
   const auto begin = data_caches_.lower_bound({core.number, first});
   const auto end = data_caches_.upper_bound({core.number, all_lines ? UINTPTR_MAX : first});
   for (auto line = begin; line != end; ++line) {
@@ -299,8 +390,8 @@ void GlobalMemory::Flush(Core& core, const Global& element, bool all_lines) {
 
 void CheckAligned(const Global& tensor, int alignment) {
   if (tensor.address % alignment) {
-    Fail(Rule::kAlignment,
-         {"the address in global memory must be aligned to ", alignment, " bytes"});
+    FailUnlessWaived(Rule::kAlignment,
+                     {"the address in global memory must be aligned to ", alignment, " bytes"});
   }
 }
 

@@ -1,8 +1,10 @@
 // Global memory during one launch: which bytes are the caller's, and who has touched them.
 #pragma once
 
+#include <cstdlib>
 #include <deque>
 #include <map>
+#include <memory>
 #include <set>
 #include <vector>
 
@@ -18,6 +20,7 @@ struct Region {
   };
 
   bool Contains(uintptr_t address, int64_t bytes) const;
+  int64_t Span() const;
 
   uintptr_t allocation;  // Where the tensor's storage starts.
   uintptr_t start;
@@ -29,6 +32,7 @@ struct Region {
   // An ACL allocation may be anybody's workspace: undefined bytes may be stored, and become junk.
   bool takes_undefined = false;
   bool written = false;
+  std::string name;  // For messages. It may be empty.
 };
 
 class GlobalMemory {
@@ -36,10 +40,13 @@ class GlobalMemory {
   enum class Kind { kRead, kWrite, kAtomic };
 
   explicit GlobalMemory(std::vector<Region>& regions) : regions_(regions) {}
+  ~GlobalMemory();
 
   // Checks and records a copy by the core's latest instruction. The poison of the result is null
   // outside the workspace.
   Bytes Copy(Core& core, const Global& tensor, const Bursts& bursts, Kind kind);
+  // Ends a store. If its bounds were waived, Copy gave a stand-in, whose own bytes now go home.
+  void Commit(const Global& tensor, const Bursts& bursts, Bytes stored);
 
   // The same for one element, through the core's data cache or past it. Load gives its bits.
   uint64_t Load(Core& core, const Global& element, bool cached);
@@ -53,6 +60,8 @@ class GlobalMemory {
 
   // The region with this byte, or null.
   const Region* RegionAt(uintptr_t address) const;
+  // What the operator framework keeps for the vendor's library. It starts as zeros.
+  uint8_t* SystemWorkspace();
 
   std::map<uintptr_t, std::deque<Signal>> mailboxes;  // Of IBSet and its kin, by address.
   int64_t read_bytes = 0;
@@ -95,7 +104,13 @@ class GlobalMemory {
     bool dirty;
   };
 
-  Region& Find(const Global& tensor, const Bursts& bursts);
+  // The region that holds the bursts. Null if there is none, and that has been waived.
+  Region* Find(const Global& tensor, const Bursts& bursts, bool can_go_on);
+  Region* Nearest(uintptr_t address);
+  // A copy of the bursts, with zeros for the bytes that are not the nearest region's.
+  Bytes StandIn(const Global& tensor, const Bursts& bursts);
+  template <typename Function>
+  void ForOwnBytes(const Global& tensor, const Bursts& bursts, const Function& visit);
   Access NewAccess(const Core& core, Kind kind, uintptr_t address);
   static bool IsFinished(const Core& core, const Access& earlier);
   void Check(Core& core, const Access& earlier, const Access& access, int64_t cached_since);
@@ -105,6 +120,8 @@ class GlobalMemory {
               int64_t cached_since = INT64_MAX);
 
   std::vector<Region>& regions_;
+  std::vector<uint8_t> stand_in_;
+  std::unique_ptr<uint8_t, void (*)(void*)> system_workspace_{nullptr, std::free};
   std::map<uintptr_t, Segment> segments_;
   std::map<CoreAndAddress, CachedLine> data_caches_;  // By core and line.
   int64_t accesses_ = 0;

@@ -32,11 +32,12 @@ void StoreBursts(Core& core, const Global& dst, const Bursts& bursts, Bytes src,
     const Bytes from = src + burst * src_pitch;
     const int64_t offset = burst * bursts.pitch;
     const bool lost_poison = !global.poison && AnySet(from.poison, bursts.bytes);
-    if (lost_poison && !core.chip.global.RegionAt(dst.address)->takes_undefined) {
+    const Region* region = lost_poison ? core.chip.global.RegionAt(dst.address) : nullptr;
+    if (region && !region->takes_undefined) {
       const auto* bad =
           std::find_if(from.poison, from.poison + bursts.bytes, [](int b) { return b; });
-      Fail(Rule::kUninitialised, {"element ", (bad - from.poison) / SizeOf(dst.type), " of burst ",
-                                  burst, " depends on undefined data"});
+      FailUnlessWaived(Rule::kUninitialised, {"element ", (bad - from.poison) / SizeOf(dst.type),
+                                              " of burst ", burst, " depends on undefined data"});
     }
     if (atomic) {
       Dispatch<int8_t, int16_t, int32_t, Half, Bfloat, float>(dst.type, [&](auto zero) {
@@ -53,6 +54,7 @@ void StoreBursts(Core& core, const Global& dst, const Bursts& bursts, Bytes src,
     for (int64_t i = 0; lost_poison && i < bursts.bytes; ++i)
       global.data[offset + i] |= from.poison[i];
   }
+  core.chip.global.Commit(dst, bursts, global);
 }
 
 }  // namespace ascend_ops::sim

@@ -58,6 +58,7 @@ struct Instruction {
   double cycles = 0;  // For a transfer, the least that it takes.
   Transfer transfer;
   Preparation preparation;
+  float conflict_cycles = 0;  // The part of `cycles` that UB's banks cost.
 };
 
 struct Program {

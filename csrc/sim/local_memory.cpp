@@ -25,17 +25,18 @@ constexpr Lanes kReaders[kMemories] = {{PIPE_V, PIPE_MTE3},
                                        {PIPE_M},
                                        {PIPE_FIX}};
 
-[[noreturn]] void FailRace(Memory memory, int64_t block, bool write, const char* earlier_verb,
-                           Sequence sequence) {
+void FailRace(Memory memory, int64_t block, bool write, const char* earlier_verb,
+              Sequence sequence) {
   const Core& core = RunningCore();
   const Instruction& earlier = core.log[sequence - 1];
   const char* from = NameOf(earlier.pipe);
   const char* to = NameOf(core.log.back().pipe);
-  Fail(Rule::kRace,
-       {write ? "writes " : "reads ", NameOf(memory), " at ", block * kBlockBytes, " while ",
-        Describe(earlier.call), " may still be ", earlier_verb, " it; order them with ",
-        earlier.pipe == core.log.back().pipe ? Join({"PipeBarrier<PIPE_", to, ">"})
-                                             : Join({"a ", from, "_", to, " flag"})});
+  FailUnlessWaived(
+      Rule::kRace,
+      {write ? "writes " : "reads ", NameOf(memory), " at ", block * kBlockBytes, " while ",
+       Describe(earlier.call), " may still be ", earlier_verb, " it; order them with ",
+       earlier.pipe == core.log.back().pipe ? Join({"PipeBarrier<PIPE_", to, ">"})
+                                            : Join({"a ", from, "_", to, " flag"})});
 }
 
 }  // namespace

@@ -101,11 +101,17 @@ void ResetPipe(const Call& call) {
   allocator.pipe_buffers = 0;
   allocator.first_live_buffer = allocator.buffers.size();
   allocator.used = {};
+  allocator.shared.clear();
 }
 
 void ClosePipe(const Call& call, const AscendC::TPipe* pipe, bool barrier) {
   if (std::uncaught_exceptions() || RunningCore().allocator.pipe != pipe) return;
   Core& core = Enter(call);
+  // CATLASS takes each memory as one TBuf, destroys the TPipe, and goes on using them.
+  std::vector<Allocator::Buffer>& buffers = core.allocator.buffers;
+  for (size_t i = core.allocator.first_live_buffer; i < buffers.size(); ++i) {
+    if (core.chip.grid.compiler_sync && buffers[i].queue < 0) buffers[i].state = State::kKept;
+  }
   ResetPipe(call);
   for (int id = 0; core.id.cube && id < kMatmulFlags; ++id) core.AwaitFlag(HardEvent::M_MTE1, id);
   if (barrier) core.Barrier(PIPE_ALL);
@@ -125,7 +131,7 @@ int FreeEventId(const Call& call, HardEvent event, bool reserve) {
 void ReleaseEventId(const Call& call, HardEvent event, int id) {
   uint8_t& reserved = OpenAllocator(call).reserved_ids[static_cast<int>(event)];
   CheckField("the event id", id, 0, kEventIds - 1);
-  if (!(reserved >> id & 1)) Fail(Rule::kFlag, {"event id ", id, " was not allocated"});
+  if (!(reserved >> id & 1)) FailUnlessWaived(Rule::kFlag, {"event id ", id, " was not allocated"});
   reserved &= ~(1 << id);
 }
 
@@ -188,7 +194,7 @@ void Enqueue(const Call& call, int number, const Local& tensor, const Path* path
   Allocator::Queue& queue = QueueOf(allocator, number);
   Allocator::Buffer& buffer = TakenBuffer(allocator, number, tensor);
   if (static_cast<int>(queue.waiting.size()) == queue.depth) {
-    Fail(Rule::kQueue, {"the queue is full: its depth is ", queue.depth});
+    FailUnlessWaived(Rule::kQueue, {"the queue is full: its depth is ", queue.depth});
   }
   SetEvent(call, buffer, path ? FilledEvent(path->from, path->to) : queue.filled);
   buffer.state = State::kQueued;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <set>
 #include <vector>
 
@@ -11,7 +12,7 @@
 namespace ascend_ops::sim {
 
 struct Allocator {
-  enum class State { kFree, kTaken, kQueued };
+  enum class State { kFree, kTaken, kQueued, kKept };  // kKept: it has outlived its TPipe.
 
   struct Buffer {
     Local tensor;
@@ -55,6 +56,8 @@ struct Allocator {
   std::set<Memory> allocated;  // The memories that have a LocalMemAllocator.
   bool uses_select_scratch = false;
   std::array<int64_t, kMemories> used{};
+  // For memories that Matmul objects share: where their buffers start, and the farthest end.
+  std::map<Memory, std::pair<int64_t, int64_t>> shared;
   std::array<uint8_t, 64> reserved_ids{};  // A bit for each id, by HardEvent.
   // Buffers and queues keep their numbers after a Reset, so that a stale one can be told.
   std::vector<Buffer> buffers;

@@ -15,6 +15,8 @@ struct MaskRegister {
   // Returns a call's extent with the register's part in it filled in, and updates the register.
   // The mask of the result may point into the register.
   Extent Resolve(const Extent& extent);
+  // Turns on every lane.
+  void Fill();
   // Takes the lanes of a call that sets its own mask in normal mode.
   void Keep(const uint64_t (&lanes)[2]);
 

@@ -91,7 +91,7 @@ void CopyToNz(const Call& call, const Local& dst, const Global& src,
       for (int64_t strip = 0; strip < strips; ++strip) {
         const int64_t block = to.address / kBlockBytes + block_of(row, strip);
         if (memory.Wrote(block, UINT32_MAX))
-          Fail(Rule::kOverlap, {"the strides write one block twice"});
+          FailUnlessWaived(Rule::kOverlap, {"the strides write one block twice"});
         memory.Touch(block, UINT32_MAX, true);
         const Bytes target = memory.At(block * kBlockBytes);
         const int64_t bytes = std::min<int64_t>(kBlockBytes, rows.bytes - strip * kBlockBytes);

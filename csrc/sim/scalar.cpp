@@ -28,7 +28,7 @@ uint64_t ReadScalar(const Call& call, const Local& element) {
   const int size = SizeOf(element.type);
   const Bytes value = core.Read(element, 0, size);
   if (AnySet(value.poison, size))
-    Fail(Rule::kUninitialised, {"the value depends on undefined data"});
+    FailUnlessWaived(Rule::kUninitialised, {"the value depends on undefined data"});
   uint64_t bits = 0;
   std::memcpy(&bits, value.data, size);
   return bits;
@@ -50,6 +50,18 @@ void WriteScalar(const Call& call, const Global& element, uint64_t bits) {
   Core& core = IssueGlobalAccess(call, element, true);
   core.chip.global.Store(core, element, bits, true);
 }
+
+void ReadStruct(const Call& call, void* dst, const void* src, int64_t bytes) {
+  for (int64_t at = 0, size; at < bytes; at += size) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(src) + at;
+    size = address % 8 || bytes - at < 8 ? 1 : 8;
+    const uint64_t bits =
+        ReadScalar(call, Global{size == 8 ? Type::kUint64 : Type::kUint8, false, address});
+    std::memcpy(static_cast<char*>(dst) + at, &bits, size);
+  }
+}
+
+uint8_t* SystemWorkspace(const Call& call) { return Enter(call).chip.global.SystemWorkspace(); }
 
 uint64_t ReadUncached(const Call& call, const Global& element) {
   Core& core = IssueGlobalAccess(call, element, false);

@@ -1,11 +1,11 @@
 #include "sim/scheduler.h"
 
 #include <cstring>
+#include <mutex>
 #include <stdexcept>
 #include <utility>
 
 #include "sim/global_memory.h"
-#include "sim/launch/source_lines.h"
 
 namespace ascend_ops::sim {
 namespace {
@@ -44,13 +44,16 @@ std::vector<CoreId> CoresOf(const Grid& grid) {
   return cores;
 }
 
-Violation Crashed(const Core& core, const Fiber::Crash& crash, const Closure& kernel) {
-  const Site site = SiteOfCode(kernel, crash.instruction).value_or(core.call.site);
+Violation Crashed(const Core& core, const Fiber::Crash& crash, CallStack stack,
+                  CallChains& chains) {
+  const bool located = chains.Holds(crash.instruction) && stack.size();
+  stack.Push(crash.instruction + 1);
+  const Site site = located ? chains.Intern(stack, {}) : core.call.site;
   const char* cause = crash.out_of_stack       ? "it ran out of stack"
                       : crash.signal == SIGFPE ? "integer division by zero, or its overflow"
                                                : strsignal(crash.signal);
   return {Join({site.file, ":", site.line, ": the kernel crashed ",
-                site.file == kInCode ? "here" : "at or after this line", ": ", cause, " [crash]"})};
+                located ? "here" : "at or after this line", ": ", cause, " [crash]"})};
 }
 
 }  // namespace
@@ -66,28 +69,33 @@ size_t CoresAtOnce(const Grid& grid) {
 Core& Enter(const Call& call) {
   if (!current) throw std::logic_error(Describe(call) + " is called outside a kernel");
   Core& core = RunningCore();
-  core.call = call;
+  core.call = {call.name, current->chains.Intern(current->Stack(), call.site)};
   ++core.calls;
   current->Spend(kEffortOfACall);
   return core;
 }
 
-Scheduler::Scheduler(const Grid& grid, const Closure& kernel, GlobalMemory& global, bool timed,
-                     Interruption& interruption)
+Scheduler::Scheduler(const Grid& grid, const Closure& kernel, CallChains& chains,
+                     GlobalMemory& global, bool timed, Interruption& interruption)
     : kernel(kernel),
+      chains(chains),
       chip_{grid, timed, global, this},
       interruption_(interruption),
       cores_(CoresOf(grid)),
       programs_(timed ? cores_.size() : 0) {
-  if (grid.type.synchronised) flags = CrossCoreFlags(cores_);
+  if (cores_.size() <= CoresAtOnce(grid) || grid.type.synchronised) flags = CrossCoreFlags(cores_);
 }
 
 Scheduler* Scheduler::Current() { return current; }
 
 std::vector<Program> Scheduler::Run() {
+  static std::recursive_mutex locals_mutex;  // Threads would share a kernel's variables.
+  std::unique_lock lock(locals_mutex, std::defer_lock);
+  if (kernel.local_bytes) lock.lock();
   while (Seat* seat = Pick()) {
     GiveTurn(*seat);
-    if (seat->fiber.crash.signal) failure_ = Crashed(*seat->core, seat->fiber.crash, kernel);
+    if (seat->fiber.crash.signal)
+      failure_ = Crashed(*seat->core, seat->fiber.crash, seat->stack, chains);
     if (failure_) {
       throw Violation{
           Join({failure_->message, " (", chip_.grid.call.name, ", ", NameOf(seat->core->id), ")"})};
@@ -118,6 +126,8 @@ Scheduler::Seat* Scheduler::Pick() {
 Scheduler::Seat* Scheduler::StartNextCore() {
   Seat& seat = *seats_.emplace_back(spare_ ? std::move(spare_) : std::make_unique<Seat>());
   seat.core.emplace(chip_, cores_[started_], started_);
+  seat.stack = {};
+  seat.locals.assign(kernel.locals, kernel.locals + kernel.local_bytes);
   seat.fiber.Assign([this, &seat] { RunCore(seat); });
   ++started_;
   return &seat;
@@ -127,7 +137,8 @@ void Scheduler::RunCore(Seat& seat) {
   try {
     constexpr int kAlignmentBits = 64 * 8;
     void* copy = __builtin_alloca_with_align(kernel.bytes, kAlignmentBits);
-    kernel.run(std::memcpy(copy, kernel.data, kernel.bytes));
+    (seat.core->id.cube ? kernel.run_on_cube
+                        : kernel.run)(std::memcpy(copy, kernel.data, kernel.bytes));
     seat.core->Finish();
   } catch (const Violation& violation) {
     failure_ = violation;
@@ -150,7 +161,9 @@ void Scheduler::GiveTurn(Seat& seat) {
     g_coreType = id.cube ? AscendC::AIC : AscendC::AIV;
     paused_ = false;
     current = this;
+    std::swap_ranges(seat.locals.begin(), seat.locals.end(), kernel.locals);
     seat.fiber.Resume();
+    std::swap_ranges(seat.locals.begin(), seat.locals.end(), kernel.locals);
     current = nullptr;
     interruption_.Check();
   } while (paused_);

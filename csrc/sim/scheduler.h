@@ -10,6 +10,7 @@
 #include <unordered_set>
 
 #include "sim/core.h"
+#include "sim/launch/call_chains.h"
 #include "sim/launch/cross_core.h"
 #include "sim/launch/fiber.h"
 #include "sim/launch/interruption.h"
@@ -18,8 +19,8 @@ namespace ascend_ops::sim {
 
 class Scheduler {
  public:
-  Scheduler(const Grid& grid, const Closure& kernel, GlobalMemory& global, bool timed,
-            Interruption& interruption);
+  Scheduler(const Grid& grid, const Closure& kernel, CallChains& chains, GlobalMemory& global,
+            bool timed, Interruption& interruption);
 
   // Runs every core, and throws the first violation. The programs are empty unless it is timed.
   std::vector<Program> Run();
@@ -40,13 +41,18 @@ class Scheduler {
   [[noreturn]] void Abandon(Violation&& violation);
   // Whether the address is in the running core's stack or registers.
   bool IsPrivate(uintptr_t address) const;
+  // The running core's.
+  CallStack& Stack() { return running_->stack; }
 
   const Closure& kernel;
+  CallChains& chains;
   CrossCoreFlags flags;
 
  private:
   struct Seat {
     Fiber fiber;
+    CallStack stack;
+    std::vector<char> locals;  // Swapped with the kernel's own during a turn.
     std::optional<Core> core;
     const std::function<bool()>* ready = nullptr;
     const char* waits_for = nullptr;

@@ -31,7 +31,7 @@ uintptr_t Slot(Core& core, const Workspaces& spaces, int64_t slot, bool must_be_
   const int64_t at = slot * kBlockBytes;
   if (must_be_clear &&
       (AnySet(word.data + at, 4) || (word.poison && AnySet(word.poison + at, 4)))) {
-    Fail(Rule::kUninitialised, {"gmWorkspace must start as zeros"});
+    FailUnlessWaived(Rule::kUninitialised, {"gmWorkspace must start as zeros"});
   }
   return spaces.shared.address + at;
 }

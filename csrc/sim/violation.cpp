@@ -3,6 +3,30 @@
 #include "sim/core.h"
 
 namespace ascend_ops::sim {
+namespace {
+
+constexpr const char* kRules[] = {"alignment", "overflow",  "field",         "type",
+                                  "overlap",   "placement", "global-bounds", "uninitialised",
+                                  "race",      "cache",     "flag",          "queue",
+                                  "deadlock",  "launch",    "undocumented",  "assertion"};
+
+thread_local Waivers* waivers = nullptr;
+
+}  // namespace
+
+Waivers::Waivers(const std::string& rules) : outer_(waivers) {
+  for (size_t rule = 0; rule < std::size(kRules) && !rules.empty(); ++rule) {
+    rules_ |= (rules.find(Join({" ", kRules[rule], " "})) != std::string::npos) << rule;
+  }
+  waivers = this;
+}
+
+Waivers::~Waivers() { waivers = outer_; }
+
+void Waivers::Note(const Violation& violation) {
+  const auto& [message, rule, site] = violation;
+  if (seen_.insert({rule, site.file, site.line}).second) waived.push_back(violation);
+}
 
 std::string Join(std::initializer_list<Piece> pieces) {
   std::string text;
@@ -11,16 +35,27 @@ std::string Join(std::initializer_list<Piece> pieces) {
 }
 
 Violation ViolationAt(const Call& call, Rule rule, std::initializer_list<Piece> pieces) {
-  constexpr const char* kRules[] = {"alignment", "overflow",  "field",         "type",
-                                    "overlap",   "placement", "global-bounds", "uninitialised",
-                                    "race",      "cache",     "flag",          "queue",
-                                    "deadlock",  "launch",    "undocumented",  "assertion"};
-  return Violation{Join({call.site.file, ":", call.site.line, ": ", call.name, ": ", Join(pieces),
-                         " [", kRules[static_cast<int>(rule)], "]"})};
+  return {Join({call.site.file, ":", call.site.line, ": ", call.name, ": ", Join(pieces), " [",
+                kRules[static_cast<int>(rule)], "]"}),
+          rule, call.site};
 }
 
 void FailAt(const Call& call, Rule rule, std::initializer_list<Piece> pieces) {
-  throw ViolationAt(call, rule, pieces);
+  const bool waived = waivers && waivers->Cover(rule);
+  throw ViolationAt(call, rule, {Join(pieces), waived ? "; the model cannot go on from here" : ""});
+}
+
+void FailUnlessWaived(const Violation& violation) {
+  if (!waivers || !waivers->Cover(violation.rule)) throw violation;
+  waivers->Note(violation);
+}
+
+void FailUnlessWaived(const Call& call, Rule rule, std::initializer_list<Piece> pieces) {
+  FailUnlessWaived(ViolationAt(call, rule, pieces));
+}
+
+void FailUnlessWaived(Rule rule, std::initializer_list<Piece> pieces) {
+  FailUnlessWaived(RunningCore().call, rule, pieces);
 }
 
 void Fail(Rule rule, std::initializer_list<Piece> pieces) {

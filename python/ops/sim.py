@@ -9,14 +9,40 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._runtime import host_model
 from ._runtime.chips import MODELLED
 
-__all__ = ["Launch", "record"]
+__all__ = ["Launch", "Line", "Lines", "record"]
+
+
+class Line(NamedTuple):
+    """What one source line costs one pipe, summed over the cores."""
+
+    file: str
+    line: int
+    pipe: str
+    cycles: int
+    bank_conflict_cycles: int
+    """The part of `cycles` that conflicts between UB's banks cost."""
+    wait_cycles: int
+    """Beside `cycles`: how long the pipe stood idle while this line waited for another pipe or
+    core."""
+
+
+class Lines(list[Line]):
+    """A launch's lines, dearest first. `print` shows them as a table."""
+
+    def __str__(self) -> str:
+        rows = [("line", "pipe", "cycles", "bank conflicts", "waits")]
+        for file, line, pipe, cycles, conflicts, waits in self:
+            place = f"{Path(file).name}:{line}"
+            rows.append((place, pipe, f"{cycles:,}", f"{conflicts:,}", f"{waits:,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map("{:{}{}}".format, row, "<<>>>", widths)) for row in rows)
 
 
 @dataclass(frozen=True)
@@ -40,6 +66,7 @@ class Launch:
     unordered_atomics: int = 0
     """Atomic float additions whose order against an earlier one to the same bytes is not fixed.
     With none, a card gives the same sums on every run."""
+    lines: Lines = field(default_factory=Lines, repr=False, compare=False)
 
 
 @contextmanager
@@ -58,7 +85,8 @@ def record(
     timelines: list[host_model.Timeline] = []
 
     def add(fields: dict[str, Any], timeline: host_model.Timeline) -> None:
-        launches.append(Launch(**fields))
+        lines = sorted(map(Line._make, fields["lines"]), key=lambda line: -line.cycles)
+        launches.append(Launch(**{**fields, "lines": Lines(lines)}))
         timelines.append(timeline if trace is not None else [])
 
     with host_model.recording(host_model.Recorder(MODELLED[cube_cores], trace is not None, add)):
@@ -74,25 +102,28 @@ def _trace_events(
     cores: dict[str, int] = {}
     pipes: dict[tuple[str, str], int] = {}
     events: list[dict[str, Any]] = []
+    waits: list[dict[str, Any]] = []
     elapsed = 0.0
     for launch, instructions in zip(launches, timelines, strict=True):
-        for core, pipe, call, source, start, end in instructions:
+        for core, pipe, call, source, *times in instructions:
+            start, end, idle, ready = times
             # Whole nanoseconds, so that rounding cannot make neighbours overlap.
-            begin, finish = (round(elapsed + 1e3 * t / launch.megahertz) for t in (start, end))
-            events.append(
-                {
-                    "ph": "X",
-                    "name": call,
-                    "pid": cores.setdefault(core, len(cores) + 1),
-                    "tid": pipes.setdefault((core, pipe), len(pipes) + 1000),
-                    "ts": begin / 1e3,
-                    "dur": (finish - begin) / 1e3,
-                    "args": {"kernel": launch.kernel, "source": source, "cycles": end - start},
-                }
-            )
+            begin, finish, *wait = (round(elapsed + 1e3 * t / launch.megahertz) for t in times)
+            track = {
+                "pid": cores.setdefault(core, len(cores) + 1),
+                "tid": pipes.setdefault((core, pipe), len(pipes) + 1000),
+            }
+            args = {"kernel": launch.kernel, "source": source, "cycles": end - start}
+            span = {"ph": "X", "name": call, "ts": begin / 1e3, "dur": (finish - begin) / 1e3}
+            events.append({**span, **track, "args": args})
+            if wait[0] < wait[1]:  # As a pair, so that the complete events are the work alone.
+                mark = {"name": "wait", "cat": "wait", **track}
+                args = {**args, "cycles": ready - idle, "call": call}
+                waits.append({**mark, "ph": "B", "ts": wait[0] / 1e3, "args": args})
+                waits.append({**mark, "ph": "E", "ts": wait[1] / 1e3})
         elapsed += 1e3 * launch.cycles / launch.megahertz
     for (core, pipe), tid in pipes.items():
-        track = {"ph": "M", "pid": cores[core], "tid": tid}
-        events.append({**track, "name": "process_name", "args": {"name": f"{core} (modelled)"}})
-        events.append({**track, "name": "thread_name", "args": {"name": pipe}})
-    return events
+        about = {"ph": "M", "pid": cores[core], "tid": tid}
+        events.append({**about, "name": "process_name", "args": {"name": f"{core} (modelled)"}})
+        events.append({**about, "name": "thread_name", "args": {"name": pipe}})
+    return events + waits

@@ -67,6 +67,23 @@ def test_the_cache_follows_the_content(project, monkeypatch):
     assert len(builds()) == 4
 
 
+def test_a_damaged_entry_is_built_again(project):
+    (project / "main.asc").write_text("int main() { return 5; }")
+    command = [sys.executable, "-m", "torch_ascend_ops", "run", project / "main.asc"]
+    assert subprocess.call(command) == 5
+    (entry,) = (project / "cache").iterdir()
+    whole = entry.read_bytes()
+    for damaged in whole[: len(whole) // 2], bytes(64) + whole[64:]:
+        entry.write_bytes(damaged)
+        assert subprocess.call(command) == 5
+
+
+def test_utf_16_is_named(project):
+    (project / "fill.asc").write_text(FILL, "utf-16")
+    with pytest.raises(jit.CompileError, match="saved as UTF-16"):
+        load(project)
+
+
 def test_paths_and_definitions_stay_text(project):
     kernel = load(project, defines={"VALUE": """sizeof("a 'b' $(c) <<<;") + 1"""})
     with sim.record(trace=project / "trace.json") as launches:

@@ -11,6 +11,8 @@ from torch_ascend_ops import jit
 
 PAGE = (build.ROOT / "docs/host-model-calls.md").read_text()
 INCLUDE = build.CSRC / "sim/include"
+# Without the glue that only the vendor's library calls.
+HEADERS = [path for path in INCLUDE.rglob("*.h") if not path.name.startswith("library")]
 
 
 def listed(heading):
@@ -26,9 +28,7 @@ def code(paths):
 
 def functions_of_ascend_c():
     """Those that the headers define at the top of namespace AscendC, some of them by a macro."""
-    parts = re.findall(
-        r"^namespace AscendC \{$(.*?)^\}  *$", code(INCLUDE.glob("model/*.h")), re.S | re.M
-    )
+    parts = re.findall(r"^namespace AscendC \{$(.*?)^\}  *$", code(HEADERS), re.S | re.M)
     text = "\n".join(parts)
     plain = re.findall(r"^(?!template|static_assert)\w[\w:<>*& ]* (\w+)\(", text, re.M)
     return {*plain, *re.findall(r"^ASCEND_SIM_\w+\((\w+)", text, re.M)}
@@ -41,7 +41,7 @@ def test_every_function_is_listed():
 
 
 def test_listed_names_exist_and_the_lacking_ones_do_not():
-    words = set(re.findall(r"\w+", code(INCLUDE.rglob("*.h"))))
+    words = set(re.findall(r"\w+", code(HEADERS)))
     assert listed("In the model") - words == set()
     assert listed("Not in the model") & words == set()
 
@@ -63,7 +63,7 @@ __global__ __vector__ void Kernel() {
   AscendC::LocalTensor<float> x;
   AscendC::SoftMax<float, true>(x, x);
   x.SetUserTag(1);
-  AscendC::TensorDesc<float> description;
+  AscendC::GroupBarrier<0> barrier;
   using namespace AscendC;
   Sigmoid(x, x);
 }
@@ -83,12 +83,12 @@ def test_a_lacking_call_is_named(tmp_path, monkeypatch, compiler):
         pytest.skip(f"needs {compiler}")
     monkeypatch.setenv("CXX", compiler)
     message = complaint(tmp_path, LACKING)
-    for name in "SoftMax", "SetUserTag", "TensorDesc":
+    for name in "SoftMax", "SetUserTag", "GroupBarrier":
         assert f"\n{name} is not in the host model." in message
     assert "If Sigmoid is a name of Ascend C, it is not in the host model." in message
-    message = complaint(tmp_path, '#include "lib/matmul_intf.h"')
-    assert "lib/matmul_intf.h is not in the host model" in message
-    assert "none of the high-level API" in message
+    message = complaint(tmp_path, '#include "lib/math/erf.h"')
+    assert "lib/math/erf.h is not in the host model" in message
+    assert "The high-level API needs the vendor's headers" in message
 
 
 def test_a_lacking_form_is_named_and_a_slip_is_not(tmp_path):

@@ -19,7 +19,7 @@ def assert_efficient(call, least_bytes, cube_cores):
     assert launches[0].cores == 2 * cube_cores
     traffic = sum(launch.gm_read_bytes + launch.gm_written_bytes for launch in launches)
     assert least_bytes <= traffic <= 1.05 * least_bytes
-    roofline = sum(launch.roofline_cycles or 0 for launch in launches)
+    roofline = sum(launch.roofline_cycles for launch in launches)
     cycles = sum(launch.cycles for launch in launches)
     startup = sum(launch.startup_cycles for launch in launches)  # The roofline has none.
     assert roofline <= cycles <= 1.3 * roofline + startup

@@ -5,6 +5,7 @@
 // bits wide here, so that the model sees, and refuses, a value that the hardware would truncate.
 #pragma once
 
+#include "model/compiler.h"
 #include "model/copy.h"
 #include "model/cube.h"
 #include "model/debug.h"
@@ -17,16 +18,23 @@
 #include "model/scalar.h"
 #include "model/select.h"
 #include "model/tensor.h"
+#include "model/traits.h"
 #include "model/vector.h"
 
-#define __host__
-#define __aicore__
-#define __host_aicore__
-#define __gm__
-#define __ubuf__
-#define __cbuf__
-#define __ca__
-#define __cb__
-#define __cc__
-#define __schedmode__(mode)
-#define GM_ADDR __gm__ uint8_t*
+#ifdef ASCEND_SIM_TRANSLATED
+namespace ascend_ops::sim {
+#if defined(ASCEND_OPS_STRICT) && ASCEND_OPS_STRICT
+constexpr bool kStrict = true;
+#else
+constexpr bool kStrict = false;
+#endif
+}  // namespace ascend_ops::sim
+
+// What the package's own kernels do without.
+#include "model/addresses.h"
+#include "model/composite.h"
+#include "model/constants.h"
+#include "model/framework.h"
+#include "model/intrinsics.h"
+#include "model/library.h"
+#endif

@@ -1,5 +1,7 @@
 #include "sim/launch/cross_core.h"
 
+#include <string_view>
+
 #include "sim/scheduler.h"
 
 namespace ascend_ops::sim {
@@ -11,9 +13,14 @@ constexpr int kVectorsArriveId = 12;
 constexpr int kVectorsLeaveId = 13;
 constexpr int kVectorsMeetId = 14;
 
+// The vendor's samples call SyncAll in __vector__ kernels, so a user's kernel may meet that way.
 CrossCoreFlags& FlagsOf(const Core& core, int id) {
-  if (!core.chip.grid.type.synchronised) {
-    Fail(Rule::kLaunch, {"cores can signal each other only in a kernel marked __mix__"});
+  const Grid& grid = core.chip.grid;
+  const bool meeting = grid.compiler_sync && std::string_view(core.call.name) == "SyncAll";
+  if (!grid.type.synchronised) {
+    const char* reason = "cores can signal each other only in a kernel marked __mix__";
+    if (static_cast<size_t>(grid.blocks) > CoresAtOnce(grid)) Fail(Rule::kLaunch, {reason});
+    if (!meeting) FailUnlessWaived(Rule::kLaunch, {reason});
   }
   CheckField("the flag id", id, 0, kCrossCoreIds - 1);
   return core.chip.scheduler->flags;
@@ -49,8 +56,8 @@ void CrossCoreFlags::Raise(Core& core, int mode, pipe_t pipe, int id) {
   const auto post = [id](std::deque<Signal>& signals, const Signal& signal) {
     signals.push_back(signal);
     if (signals.size() <= kMaxPendingCrossCoreFlags) return;
-    Fail(Rule::kFlag, {"cross-core flag ", id, " can be set more than ", kMaxPendingCrossCoreFlags,
-                       " times before it is awaited"});
+    FailUnlessWaived(Rule::kFlag, {"cross-core flag ", id, " can be set more than ",
+                                   kMaxPendingCrossCoreFlags, " times before it is awaited"});
   };
   const std::pair key{mode, id};
   post(seats_[core.number].raised[key], mine);
@@ -88,8 +95,8 @@ void CrossCoreFlags::Await(Core& core, int id) {
 void CrossCoreFlags::CheckNoneIsLeftSet() const {
   const auto check = [](const std::deque<Signal>& signals, int id) {
     if (signals.empty()) return;
-    FailAt(signals.front().call, Rule::kFlag,
-           {"cross-core flag ", id, " is left set for the next kernel"});
+    FailUnlessWaived(signals.front().call, Rule::kFlag,
+                     {"cross-core flag ", id, " is left set for the next kernel"});
   };
   for (const Seat& seat : seats_) {
     for (const auto& [key, signals] : seat.raised) check(signals, key.second);

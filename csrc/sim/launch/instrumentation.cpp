@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "sim/global_memory.h"
-#include "sim/launch/source_lines.h"
 #include "sim/scheduler.h"
 
 namespace ascend_ops::sim {
@@ -35,15 +34,22 @@ bool IsStatic(uintptr_t address) {
   return true;
 }
 
-void AccessGlobal(const Call& call, uintptr_t address, size_t bytes, bool write) {
+// In pieces of up to 8 bytes, as the scalar unit would.
+void AccessPieces(const Call& call, uintptr_t address, size_t bytes, bool write) {
   constexpr Type kBySize[] = {Type::kUint8, Type::kUint16, Type::kUint32, Type::kUint64};
+  const auto access = [&](const auto& element) {
+    if (write) return WriteScalar(call, element, 0);  // The kernel's own store follows.
+    ReadScalar(call, element);
+  };
+  const Core& core = RunningCore();
+  const uintptr_t first = address;
+  const std::optional<int64_t> offset = core.OffsetInUb(first);
   for (const uintptr_t end = address + bytes; address != end;) {
     const int log_size = __builtin_ctzll(address | (end - address) | 8);
-    const Global element{kBySize[log_size], false, address, 0};
-    if (write) {
-      WriteScalar(call, element, 0);  // The kernel's own store follows.
+    if (offset) {
+      access(core.allocator.TensorAt(Memory::kUb, kBySize[log_size], *offset + address - first));
     } else {
-      ReadScalar(call, element);
+      access(Global{kBySize[log_size], false, address, 0});
     }
     address += 1 << log_size;
   }
@@ -53,12 +59,14 @@ void Access(const void* pointer, size_t bytes, bool write, void* return_address)
   Scheduler* scheduler = Scheduler::Current();
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   if (!scheduler || scheduler->IsPrivate(address)) return;
-  if (!RunningCore().chip.global.RegionAt(address) && IsStatic(address)) return;
-  const Site site =
-      SiteInKernel(scheduler->kernel, reinterpret_cast<uintptr_t>(return_address) - 1);
+  const Core& core = RunningCore();
+  if (!core.chip.global.RegionAt(address) && !core.OffsetInUb(address) && IsStatic(address)) return;
+  scheduler->Stack().Push(reinterpret_cast<uintptr_t>(return_address));
+  const Site site = scheduler->chains.Intern(scheduler->Stack(), {});
+  scheduler->Stack().Pop();
   Violation violation;
   try {
-    return AccessGlobal({write ? "store" : "load", site}, address, bytes, write);
+    return AccessPieces({write ? kPointerStore : kPointerLoad, site}, address, bytes, write);
   } catch (const Violation& caught) {
     violation = caught;
   }
@@ -129,6 +137,10 @@ void* __tsan_memset(void* to, int value, size_t bytes) {
   ACCESS(to, bytes, true);
   return std::memset(to, value, bytes);
 }
+// Some compilers leave copies of structs to the C library. The linker sends those calls here.
+void* __wrap_memcpy(void*, const void*, size_t) __attribute__((alias("__tsan_memmove")));
+void* __wrap_memmove(void*, const void*, size_t) __attribute__((alias("__tsan_memmove")));
+void* __wrap_memset(void*, int, size_t) __attribute__((alias("__tsan_memset")));
 
 ATOMICS(8, uint8_t)
 ATOMICS(16, uint16_t)
@@ -138,8 +150,14 @@ void __tsan_atomic_thread_fence(int) { __atomic_thread_fence(__ATOMIC_SEQ_CST); 
 void __tsan_atomic_signal_fence(int) {}
 
 void __tsan_init() {}
-void __tsan_func_entry(void*) {}
-void __tsan_func_exit() {}
+void __tsan_func_entry(void* return_address) {
+  if (auto* scheduler = ascend_ops::sim::Scheduler::Current()) {
+    scheduler->Stack().Push(reinterpret_cast<uintptr_t>(return_address));
+  }
+}
+void __tsan_func_exit() {
+  if (auto* scheduler = ascend_ops::sim::Scheduler::Current()) scheduler->Stack().Pop();
+}
 void __tsan_vptr_read(void*) {}
 void __tsan_vptr_update(void*, void*) {}
 

@@ -6,7 +6,6 @@
 #include "api/entry.h"
 #include "sim/acl/runtime.h"
 #include "sim/launch/report.h"
-#include "sim/launch/source_lines.h"
 #include "sim/scheduler.h"
 
 namespace ascend_ops::sim {
@@ -23,10 +22,22 @@ struct Session {
   Interruption::Question interrupted = nullptr;
   std::vector<Region> regions;
   std::string report;  // A line of JSON for each launch.
+  std::string waived_rules;
+  std::vector<std::string> warnings;
 };
 
 thread_local Session* open_session = nullptr;
 thread_local Configuration* configuration = nullptr;
+
+// One for each rule and source line.
+void AddWarnings(Session& session, const Waivers& waivers, CallChains& chains) {
+  std::set<std::tuple<Rule, std::string, int>> seen;
+  for (const Violation& violation : waivers.waived) {
+    const Frame line = chains.LineOf(violation.site);
+    if (!seen.insert({violation.rule, line.file, line.line}).second) continue;
+    session.warnings.push_back(chains.Explain(violation.message));
+  }
+}
 
 // Returns the violation, or "".
 std::string Run(Session& session, Grid grid, const Closure& kernel, bool translated) {
@@ -34,22 +45,26 @@ std::string Run(Session& session, Grid grid, const Closure& kernel, bool transla
   grid.vector_cores = session.vector_cores;
   grid.l2_bytes = session.l2_bytes;
   const bool timed = session.detail != Detail::kNothing;
+  CallChains chains(kernel, grid.call.name);
+  Waivers waivers(session.waived_rules);
+  std::string failure;
   try {
     std::optional<CrashGuard> guard;
     if (translated) guard.emplace();
     GlobalMemory global(session.regions);
     Interruption interruption(session.interrupted);
-    auto programs = Scheduler(grid, kernel, global, timed, interruption).Run();
+    auto programs = Scheduler(grid, kernel, chains, global, timed, interruption).Run();
     if (timed) {
-      session.report += Report(grid, kernel, global, std::move(programs),
+      session.report += Report(grid, chains, global, std::move(programs),
                                session.detail == Detail::kTrace, interruption);
     }
-    return "";
   } catch (const Violation& violation) {
-    return WithLines(kernel, violation.message);
+    failure = chains.Explain(violation.message);
   } catch (const std::exception& error) {
-    return Join({"the host model could not go on: ", error.what()});
+    failure = Join({"the host model could not go on: ", error.what()});
   }
+  AddWarnings(session, waivers, chains);
+  return failure;
 }
 
 std::string RunOnCard(const acl::Resources& card, const Grid& grid, const Closure& kernel,
@@ -58,9 +73,12 @@ std::string RunOnCard(const acl::Resources& card, const Grid& grid, const Closur
   for (const auto& [start, bytes] : card.memory) {
     session.regions.push_back({start, start, bytes});
     session.regions.back().takes_undefined = true;
+    session.regions.back().name = "the nearest allocation";
   }
+  session.waived_rules = program_hooks.waived_rules;
   const std::string violation = Run(session, grid, kernel, translated);
-  if (on_violation && !violation.empty()) on_violation(violation);
+  for (const std::string& warning : session.warnings) program_hooks.on_warning(warning);
+  if (!violation.empty()) program_hooks.on_violation(violation);
   return violation;
 }
 
@@ -69,12 +87,12 @@ void Refuse(const Site& site, const std::string& reason) {
   const std::string message = Join({site.file, ":", site.line, ": ", reason, " [launch]"});
   if (Scheduler::Current()) Scheduler::Current()->Abandon({message});
   acl::SetError(ACL_ERROR_INVALID_PARAM, message);
-  if (on_violation) on_violation(message);
+  program_hooks.on_violation(message);
 }
 
 }  // namespace
 
-void (*on_violation)(const std::string& message) = nullptr;
+ProgramHooks program_hooks;
 
 void Submit(const Grid& grid, const Closure& kernel, void* stream, bool translated) {
   if (open_session) {
@@ -101,11 +119,26 @@ Configuration::~Configuration() {
   if (!used_ && !std::uncaught_exceptions()) Refuse(site_, "<<<>>> needs a __global__ function");
 }
 
-void Configuration::Start(const Call& kernel, KernelType type, bool strict, const Closure& body) {
+void Configuration::Start(const Call& kernel, KernelType type, bool strict, Closure body,
+                          const KernelCode* own, const KernelCode* all) {
   if (!configuration || configuration->used_ || Scheduler::Current()) {
     return Refuse(kernel.site, Join({kernel.name, " is __global__, but is called without <<<>>>"}));
   }
   configuration->used_ = true;
+  for (const bool cube : {false, true}) {
+    if (!own || !(cube ? type.cubes : type.vectors)) continue;
+    const KernelCode* code = all;
+    while (code && (code->core != (cube ? AscendC::AIC : AscendC::AIV) ||
+                    std::strcmp(code->name, own->name))) {
+      code = code->next;
+    }
+    if (!code || code->bytes != body.bytes) {
+      return Refuse(kernel.site,
+                    Join({kernel.name, code ? " has other parameters" : " is left out",
+                          " when the file is compiled for ", cube ? "cube" : "vector", " cores"}));
+    }
+    (cube ? body.run_on_cube : body.run) = code->run;
+  }
   Submit({kernel, type, configuration->blocks_, !strict}, body, configuration->stream_, true);
 }
 
@@ -126,6 +159,21 @@ ASCEND_OPS_EXPORT void ascend_ops_sim_begin(const int64_t* words,
     region.axes.resize(*words++);
     for (Region::Axis& axis : region.axes) axis = {*words++, *words++};
   }
+}
+
+// For a user's kernel: what messages call a region, and the rules to waive, each between spaces.
+ASCEND_OPS_EXPORT void ascend_ops_sim_name(int region, const char* name) {
+  open_session->regions[region].name = name;
+}
+
+ASCEND_OPS_EXPORT void ascend_ops_sim_waive(const char* rules) {
+  open_session->waived_rules = rules;
+}
+
+// A waived violation of the open session, or null past the last.
+ASCEND_OPS_EXPORT const char* ascend_ops_sim_warning(int index) {
+  const std::vector<std::string>& warnings = open_session->warnings;
+  return static_cast<size_t>(index) < warnings.size() ? warnings[index].c_str() : nullptr;
 }
 
 // Whether a launch has written to a region of the open session.

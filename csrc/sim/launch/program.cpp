@@ -1,6 +1,7 @@
 // The start and the end of a program that `python -m torch_ascend_ops run` has built.
 #include <cstdio>
 #include <mutex>
+#include <set>
 
 #include "sim/acl/runtime.h"
 #include "sim/launch/launch.h"
@@ -22,9 +23,17 @@ void SayOnce(const std::string& message) {
   std::fprintf(stderr, "%s\n", message.c_str());
 }
 
+void WarnOnce(const std::string& message) {
+  static auto& places = *new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  if (!places.insert(message.substr(0, message.find(": "))).second) return;
+  std::fflush(stdout);
+  std::fprintf(stderr, "warning: %s\n", message.c_str());
+}
+
 }  // namespace
 
-void BeginProgram() { on_violation = SayOnce; }
+void BeginProgram(const char* waived_rules) { program_hooks = {SayOnce, WarnOnce, waived_rules}; }
 
 int EndProgram(int status) {
   for (const std::string& fault : acl::Finish()) SayOnce(fault);

@@ -2,7 +2,6 @@
 
 #include <cstdio>
 
-#include "sim/launch/source_lines.h"
 #include "sim/scheduler.h"
 #include "sim/timeline.h"
 
@@ -49,28 +48,59 @@ bool Works(const Program& program) {
       [](const auto& each) { return each.cycles > 0 && each.after_other_cores.empty(); });
 }
 
-// Names the sites of a launch's instructions, without their folders.
-class Sources {
+// The cycles of each source line on each pipe, summed over the cores.
+class Lines {
  public:
-  Sources(const Closure& kernel, const std::vector<Program>& programs) {
-    std::set<int> distances;
-    for (const Program& program : programs) {
-      for (const Instruction& instruction : program.instructions) {
-        if (instruction.call.site.file == kInCode) distances.insert(instruction.call.site.line);
-      }
-    }
-    lines_ = LinesOf(kernel, distances);
+  struct Cycles {
+    double busy = 0, in_conflicts = 0, waiting = 0;
+  };
+  struct Line {
+    Frame place;
+    std::array<Cycles, kPipes> pipes;
+  };
+
+  explicit Lines(CallChains& chains) : chains_(chains) {}
+
+  Line& At(const Site& site) {
+    Line*& line = by_site_[{site.file, site.line}];
+    if (line) return *line;
+    const Frame place = chains_.LineOf(site);
+    return *(line = &lines_.try_emplace({place.file, place.line}, Line{place}).first->second);
   }
 
-  std::string operator()(const Site& site) const {
-    const std::string place =
-        site.file == kInCode ? lines_.at(site.line) : Join({site.file, ":", site.line});
-    return place.substr(place.rfind('/') + 1);
+  // Each is [file, line, pipe, cycles, those in bank conflicts, cycles of waiting].
+  std::string Json() const {
+    std::string text;
+    for (const auto& [key, line] : lines_) {
+      for (int pipe = 0; pipe < kPipes; ++pipe) {
+        const auto& [busy, in_conflicts, waiting] = line.pipes[pipe];
+        if (!Whole(busy) && !Whole(waiting)) continue;
+        text += Join({text.empty() ? "[" : ",[", Quoted(key.first), ",", key.second, ",\"",
+                      NameOf(pipe_t(pipe)), "\",", Whole(busy), ",", Whole(in_conflicts), ",",
+                      Whole(waiting), "]"});
+      }
+    }
+    return text;
   }
 
  private:
-  std::map<int, std::string> lines_;
+  CallChains& chains_;
+  std::map<std::pair<std::string, int>, Line> lines_;
+  std::map<std::pair<const char*, int>, Line*> by_site_;
 };
+
+// When all that the instruction waits for has finished, on its core and on others.
+double ReadyAt(const Instruction& instruction, size_t core,
+               const std::vector<std::vector<Slot>>& slots) {
+  double ready = 0;
+  for (Sequence earlier : instruction.after) {
+    if (earlier) ready = std::max(ready, slots[core][earlier - 1].finish);
+  }
+  for (const auto& [other, earlier] : instruction.after_other_cores) {
+    if (earlier) ready = std::max(ready, slots[other][earlier - 1].finish);
+  }
+  return ready;
+}
 
 struct Usage {  // Of one core.
   std::array<double, kPipes> busy{};
@@ -80,8 +110,9 @@ struct Usage {  // Of one core.
 
 }  // namespace
 
-// An event is [core, pipe, call, source, start, end]. A pipe is busy until its data has arrived.
-std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& global,
+// An event is [core, pipe, call, source, start, end, start of its wait, end of its wait]. A pipe is
+// busy until its data has arrived.
+std::string Report(const Grid& grid, CallChains& chains, const GlobalMemory& global,
                    std::vector<Program> programs, bool traced, Interruption& interruption) {
   std::vector<Usage> cores(CoresAtOnce(grid));
   for (size_t number = 0; number < programs.size(); ++number) {
@@ -89,30 +120,39 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
   }
   QueueOnCores(programs, cores.size());
   const auto slots = PlaceInTime(grid, programs, interruption);
-  std::optional<Sources> sources;
-  if (traced) sources.emplace(kernel, programs);
   double cycles = 0, startup = 0;
+  Lines lines(chains);
   std::array<double, kPipes> busiest{};
   std::string events;
   for (size_t number = 0; number < programs.size(); ++number) {
     auto& [busy, busy_until, works] = cores[number % cores.size()];
     const std::string core = NameOf(programs[number % cores.size()].core);
-    startup = std::max(startup, StartOf(grid, programs[number].core));
+    const double begin = StartOf(grid, programs[number].core);
+    startup = std::max(startup, begin);
     for (size_t i = 0; i < slots[number].size(); ++i) {
       interruption.Step();
       const Instruction& instruction = programs[number].instructions[i];
       const Slot& slot = slots[number][i];
       const pipe_t pipe = instruction.pipe;
       const double from = std::max(slot.start, busy_until[pipe]);
+      const double idle = std::max(busy_until[pipe], begin);
+      const double ready = std::max(idle, std::min(ReadyAt(instruction, number, slots), from));
       busy_until[pipe] = std::max(from, slot.finish);
       busy[pipe] += busy_until[pipe] - from;
       busy[PIPE_S] += instruction.preparation.cycles;
       for (pipe_t each : {pipe, PIPE_S}) busiest[each] = std::max(busiest[each], busy[each]);
       cycles = std::max(cycles, slot.finish);
+      auto& [place, pipes] = lines.At(instruction.call.site);
+      pipes[pipe].busy += busy_until[pipe] - from;
+      pipes[pipe].in_conflicts += instruction.conflict_cycles;
+      pipes[pipe].waiting += ready - idle;
+      pipes[PIPE_S].busy += instruction.preparation.cycles;
       if (!traced) continue;
       events += Join({events.empty() ? "[\"" : ",[\"", core, "\",\"", NameOf(pipe), "\",\"",
-                      instruction.call.name, "\",", Quoted((*sources)(instruction.call.site)), ",",
-                      Whole(from), ",", Whole(busy_until[pipe]), "]"});
+                      instruction.call.name, "\",",
+                      Quoted(Join({place.file.substr(place.file.rfind('/') + 1), ":", place.line})),
+                      ",", Whole(from), ",", Whole(busy_until[pipe]), ",", Whole(idle), ",",
+                      Whole(ready), "]"});
     }
   }
   std::string pipes;
@@ -131,7 +171,7 @@ std::string Report(const Grid& grid, const Closure& kernel, const GlobalMemory& 
       ",\"startup_cycles\":", Whole(startup),
       ",\"roofline_cycles\":", roofline > 0 ? Join({std::max<int64_t>(1, Whole(roofline))}) : "null",
       ",\"megahertz\":", Whole(Megahertz(grid.cube_cores)),
-      ",\"pipe_cycles\":{", pipes, "},\"events\":[", events, "]}\n"});
+      ",\"pipe_cycles\":{", pipes, "},\"lines\":[", lines.Json(), "],\"events\":[", events, "]}\n"});
   // clang-format on
 }
 

@@ -210,9 +210,12 @@ void Convert(const Call& call, const Operand& dst, const Operand& src, RoundMode
   VectorUnit unit(core, extent, std::max(SizeOf(conversion.from), SizeOf(conversion.to)), 1);
   unit.CheckDestination(dst, kUnaryStrides);
   unit.CheckSource("src", src, kUnaryStrides);
+  // The vendor's operators widen the upper half of a buffer into the whole of it.
+  const bool widens =
+      core.chip.grid.compiler_sync && SizeOf(conversion.to) > SizeOf(conversion.from);
   Register in, out;
   while (unit.Next()) {
-    unit.Load(src, in);
+    unit.Load(src, in, widens ? VectorUnit::Sharing::kFromAbove : VectorUnit::Sharing::kInPlace);
     conversion.run(out, in, unit.used_lanes(), mode);
     unit.Store(dst, out);
   }

@@ -25,8 +25,9 @@ MaskRegister& EnterWrite(const Call& call) {
 
 void CheckReadable(const MaskRegister& mask) {
   if (mask.lost_in) {
-    Fail(Rule::kUndocumented, {"isSetMask is false, but the vendor does not say what ",
-                               Describe(*mask.lost_in), " leaves in the mask register"});
+    FailUnlessWaived(Rule::kUndocumented,
+                     {"isSetMask is false, but the vendor does not say what ",
+                      Describe(*mask.lost_in), " leaves in the mask register"});
   }
   if (mask.meant_for == (mask.counter_mode ? MaskMode::NORMAL : MaskMode::COUNTER)) {
     Fail(Rule::kField,
@@ -39,8 +40,10 @@ void CheckReadable(const MaskRegister& mask) {
 }  // namespace
 
 Extent MaskRegister::Resolve(const Extent& extent) {
+  if (extent.use == MaskUse::kNone) return extent;
   if (extent.use == MaskUse::kPrivate) {
-    if (counter_mode) Fail(Rule::kUndocumented, {"the call has no counter mode; call SetMaskNorm"});
+    if (counter_mode)
+      FailUnlessWaived(Rule::kUndocumented, {"the call has no counter mode; call SetMaskNorm"});
     lost_in = RunningCore().call;
     return extent;
   }
@@ -64,6 +67,8 @@ Extent MaskRegister::Resolve(const Extent& extent) {
   return extent;
 }
 
+void MaskRegister::Fill() { Reset(*this); }
+
 void MaskRegister::Keep(const uint64_t (&lanes)[2]) {
   Write(*this, lanes[1], lanes[0], MaskMode::NORMAL);
 }
@@ -74,6 +79,7 @@ void SetMaskMode(const Call& call, MaskMode mode) {
 
 void SetMaskBits(const Call& call, MaskMode mode, int element_bytes, uint64_t high, uint64_t low) {
   MaskRegister& mask = EnterWrite(call);
+  if ((high & low) == UINT64_MAX) return Reset(mask);  // It is what ResetMask writes.
   // The form for MaskMode::NORMAL serves both modes.
   const bool count = mode == MaskMode::COUNTER || (mask.counter_mode && !high);
   if (high && (count || element_bytes > 2)) {

@@ -48,7 +48,8 @@ void BroadcastToBlocks(const Call& call, const Operand& dst, const Local& src, i
   Core& core = Enter(call);
   constexpr int kValues = kRepeatBytes / kBlockBytes;
   const int size = MovableSize(src.type);
-  VectorUnit unit(core, Private({kRepeatBytes / size, repeats}), size, 1);
+  VectorUnit unit(core, Unmasked({kRepeatBytes / size, repeats}), size, 1);
+  core.vector.mask.Fill();  // The vendor's Brcb starts with ResetMask.
   unit.CheckDestination(dst, kWideStrides);
   core.CheckOperand("src", src, Memory::kUb, kBlockBytes);
   Register out;
@@ -147,14 +148,15 @@ int64_t CompactLanes(const Call& call, const Local& dst, const Operand& src, con
                                        CeilDiv(per_repeat, 8));
     for (int64_t i = 0; i < per_repeat; ++i) {
       if (bits.poison && BitAt(bits.poison, i)) {
-        Fail(Rule::kUninitialised, {"bit ", i, " of the pattern depends on undefined data"});
+        FailUnlessWaived(Rule::kUninitialised,
+                         {"bit ", i, " of the pattern depends on undefined data"});
       }
       if (!(bits.data ? BitAt(bits.data, i) : InBuiltInPattern(pattern.scalar, i))) continue;
       const int64_t block = repeat * src.repeat_stride + i * size / kBlockBytes * src.block_stride;
       const int at = i * size % kBlockBytes;
       const Bytes element = core.Read(src.tensor, block * kBlockBytes + at, size);
       if (ub.Wrote(src.tensor.address / kBlockBytes + block, ByteMask(at, at + size))) {
-        Fail(Rule::kOverlap, {"dst overwrites elements of src0 before they are read"});
+        FailUnlessWaived(Rule::kOverlap, {"dst overwrites elements of src0 before they are read"});
       }
       const Bytes slot = core.Write(dst, kept++ * size, size);
       if (slot.data != element.data) slot.CopyFrom(element, size);

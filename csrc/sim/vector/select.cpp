@@ -93,10 +93,9 @@ void CompareLanes(const Call& call, const Local& dst, const Operand& a, const Op
   if (extent.counted && extent.count % lanes) {
     Fail(Rule::kField, {"count must be a multiple of ", lanes, ", got ", extent.count});
   }
-  // An A2 ignores the mask.
-  const auto lost_in = core.vector.mask.lost_in;
-  VectorUnit unit(core, Private(extent.counted ? extent : Extent(lanes, extent.repeats)), size, 1);
-  if (extent.use == MaskUse::kReads) core.vector.mask.lost_in = lost_in;
+  // An A2 ignores the mask, also in counter mode, where the vendor's Sign passes the repeats.
+  VectorUnit unit(core, Unmasked(extent.counted ? extent : Extent(lanes, extent.repeats)), size, 1);
+  if (extent.use != MaskUse::kReads) core.vector.mask.lost_in = core.call;
   core.CheckOperand("dst", dst, Memory::kUb, kBlockBytes);
   unit.CheckSource("src0", a, b.is_scalar ? kUnaryStrides : kBinaryStrides);
   unit.CheckSource("src1", b, kBinaryStrides);

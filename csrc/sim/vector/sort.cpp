@@ -12,7 +12,7 @@ constexpr double kRecordsPerCycle = 2;
 
 float ScoreAt(Bytes score, Type type) {
   if (AnySet(score.poison, SizeOf(type)))
-    Fail(Rule::kUninitialised, {"a score depends on undefined data"});
+    FailUnlessWaived(Rule::kUninitialised, {"a score depends on undefined data"});
   const float value =
       type == Type::kHalf ? float{Element<Half>(score.data, 0)} : Element<float>(score.data, 0);
   if (value != value) Fail(Rule::kUndocumented, {"the vendor does not say where NaN sorts"});

@@ -98,7 +98,8 @@ void TransposeBlocks(const Call& call, const BlockList& dst, const BlockList& sr
       (in.bytes() + i * run).CopyFrom(core.Read(src[i], from, run), run);
       const int64_t at = src[i].address + from;
       if (core.Use(Memory::kUb).Wrote(at / kBlockBytes, ByteMask(0, run) << at % kBlockBytes)) {
-        Fail(Rule::kOverlap, {"repeat ", repeat, " reads what an earlier repeat wrote"});
+        FailUnlessWaived(Rule::kOverlap,
+                         {"repeat ", repeat, " reads what an earlier repeat wrote"});
       }
     }
     TransposeMatrix(out.bytes(), in.bytes(), kSide, run / size, size);
@@ -109,11 +110,10 @@ void TransposeBlocks(const Call& call, const BlockList& dst, const BlockList& sr
 
 void TransposeBlocks(const Call& call, Type type, const uint64_t* dst, const uint64_t* src,
                      const AscendC::TransDataTo5HDParams& p) {
-  const Allocator& allocator = Enter(call).allocator;
   BlockList to, from;
   for (int i = 0; i < kSide; ++i) {
-    to[i] = allocator.TensorAt(Memory::kUb, type, dst[i]);
-    from[i] = allocator.TensorAt(Memory::kUb, type, src[i]);
+    to[i] = TensorAt(call, Memory::kUb, type, dst[i]);
+    from[i] = TensorAt(call, Memory::kUb, type, src[i]);
   }
   TransposeBlocks(call, to, from, p);
 }

@@ -19,7 +19,7 @@ void IssueUnmasked(Core& core, double cycles) {
 void CheckApart(const Local& dst, int64_t dst_bytes, const Local& src, int64_t src_bytes) {
   if (std::max(dst.address, src.address) <
       std::min(dst.address + dst_bytes, src.address + src_bytes)) {
-    Fail(Rule::kOverlap, {"dst overlaps a source"});
+    FailUnlessWaived(Rule::kOverlap, {"dst overlaps a source"});
   }
 }
 
@@ -78,7 +78,7 @@ void VectorUnit::CheckDestination(const Operand& dst, StrideLimits limits) const
 bool VectorUnit::Next() {
   if (repeat_ >= 0 && core_.chip.timed) ChargeRepeat();
   for (int64_t block : blocks_of_runs_) {
-    if (ub_->Wrote(block, UINT32_MAX)) Fail(Rule::kOverlap, {"dst overlaps a source"});
+    if (ub_->Wrote(block, UINT32_MAX)) FailUnlessWaived(Rule::kOverlap, {"dst overlaps a source"});
   }
   blocks_of_runs_.clear();
   source_count_ = 0;
@@ -133,7 +133,7 @@ void VectorUnit::Load(const Operand& source, Register& lanes, Sharing sharing) {
     if (!from.masks[i]) continue;
     const int64_t block = from.first + i * from.stride;
     if (sharing != Sharing::kAccumulator && ub_->Wrote(block, from.masks[i])) {
-      Fail(Rule::kOverlap, {"repeat ", repeat_, " reads what an earlier repeat wrote"});
+      FailUnlessWaived(Rule::kOverlap, {"repeat ", repeat_, " reads what an earlier repeat wrote"});
     }
     ub_->Touch(block, from.masks[i], false);
     (lanes.bytes() + i * kBlockBytes).CopyFrom(ub_->At(block * kBlockBytes), kBlockBytes);
@@ -148,15 +148,16 @@ inline void VectorUnit::CheckOverlap(int64_t block, uint32_t mask, int64_t first
     const Footprint& source = sources_[s];
     if (block < source.first || block > source.first + (source.blocks - 1) * source.stride)
       continue;
+    if (source.sharing == Sharing::kFromAbove && source.first > first) continue;
     const bool same_blocks =
         source.first == first && (source.stride == stride || source.blocks == 1);
     if (source.sharing != Sharing::kNothing && same_blocks && size <= source.element_bytes)
       continue;
     for (int i = 0; i < source.blocks; ++i) {
       if (source.first + i * source.stride == block && (source.masks[i] & mask)) {
-        Fail(Rule::kOverlap,
-             {source.sharing == Sharing::kNothing ? "dst overlaps a source"
-                                                  : "dst overlaps a source, but not exactly"});
+        FailUnlessWaived(Rule::kOverlap, {source.sharing == Sharing::kNothing
+                                              ? "dst overlaps a source"
+                                              : "dst overlaps a source, but not exactly"});
       }
     }
   }
@@ -211,6 +212,7 @@ void VectorUnit::ChargeRepeat() {
     cycles = std::max<int>({cycles, group_reads_[group], group_writes_[group]});
   }
   AddCycles(std::max<double>(cycles, cycles_per_repeat_));
+  core_.log.back().conflict_cycles += std::max(cycles - std::max(cycles_per_repeat_, 1.0), 0.0);
   group_reads_ = group_writes_ = {};
   banks_read_ = 0;
   banks_written_before_ = std::exchange(banks_written_, 0);

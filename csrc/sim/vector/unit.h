@@ -17,6 +17,12 @@ inline Extent Private(Extent extent) {
   return extent;
 }
 
+// For a call that runs whole repeats in either mode, and leaves the register alone.
+inline Extent Unmasked(Extent extent) {
+  extent.use = MaskUse::kNone;
+  return extent;
+}
+
 // One repeat of one operand. Gather's offsets for 16-bit elements take twice the usual bytes.
 struct Register {
   Bytes bytes() { return {data, poison}; }
@@ -46,6 +52,7 @@ class VectorUnit {
   enum class Sharing {
     kInPlace,      // The same addresses within a repeat, and nothing that an earlier repeat wrote.
     kAccumulator,  // Also what an earlier repeat wrote.
+    kFromAbove,    // As kInPlace, and also any part of this repeat's dst but its start.
     kNothing,
   };
 

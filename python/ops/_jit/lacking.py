@@ -20,14 +20,21 @@ _UNDECLARED = re.compile(
 )
 _UNMATCHED = re.compile(
     r"error: no matching function for call to .(?:[\w:]*::)?([A-Z]\w+)[<(].*AscendC::"
+    r"|error: no matching function for call to '([A-Z]\w+)'\n(?:.*\n){2}.*/model/\w+\.h:.* note:"
 )
 _HEADER = re.compile(
     r"fatal error: .?((?:lib|adv_api|tiling|kernel_tiling|c_api|simt_api|tensor_api|basic_api)"
     r"/[\w/.]+\.h)"
 )
+_DTYPE = re.compile(r"error: .*?\b(DTYPE_\w+)")
 _SCOPE = (
-    "The host model has most of the basic API of an Atlas A2, and none of the high-level API; "
-    "docs/host-model-calls.md lists what it has."
+    "The host model has most of the basic API of an Atlas A2; docs/host-model-calls.md lists it. "
+    "The high-level API needs the vendor's headers: get https://gitcode.com/cann/asc-devkit, and "
+    "pass its folder in include_dirs."
+)
+NOT_CLANG = (
+    "\nThis was g++. bisheng is a clang, and takes C++ that g++ refuses. clang++ is used where it "
+    "is installed, unless CXX is set."
 )
 
 
@@ -45,7 +52,10 @@ def explain(compiler_output: str) -> str:
             for name in _names(_UNMATCHED, compiler_output)
         ),
     ]
-    return "\n".join([*found, _SCOPE]) if found else ""
+    types = _names(_DTYPE, compiler_output)
+    found = [line for line in found if "DTYPE_" not in line]
+    lines = [f"CANN defines {name} as an argument's type; give it in defines." for name in types]
+    return "\n".join([*lines, *found, *[_SCOPE] * bool(found)])
 
 
 def _names(pattern: re.Pattern[str], text: str) -> list[str]:

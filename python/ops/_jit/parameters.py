@@ -69,13 +69,14 @@ def pack(
     packed = [struct.pack("q", count)]
     for number, (parameter, value) in enumerate(zip(parameters, arguments, strict=True), 1):
         try:
-            packed.append(_encode(parameter, value).ljust(parameter.size, b"\0"))
+            packed.append(encode(parameter, value).ljust(parameter.size, b"\0"))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: argument {number} ({parameter}) {error}") from None
     return b"".join(packed)
 
 
-def _encode(parameter: Parameter, value: Any) -> bytes:
+def encode(parameter: Parameter, value: Any) -> bytes:
+    """Its errors continue a sentence about the argument."""
     if parameter.pointer:
         return struct.pack("P", 0 if value is None else _address(parameter, value))
     if parameter.kind == "s":
@@ -89,6 +90,21 @@ def _encode(parameter: Parameter, value: Any) -> bytes:
     if not lowest <= (number := int(value)) < lowest + (1 << bits):
         raise ValueError(f"must be from {lowest} to {lowest + (1 << bits) - 1}, got {number}")
     return number.to_bytes(parameter.bytes, "little", signed=signed)
+
+
+def tensor_list(parameter: Parameter, tensors: Sequence[Any]) -> Tensor:
+    """What ListTensorDesc reads. All its shapes have one length, so shorter ones start with 1s."""
+    addresses = [_address(parameter, tensor) for tensor in tensors]
+    axes = max([1, *(tensor.dim() for tensor in tensors)])
+    records = []
+    for index, tensor in enumerate(tensors):
+        records += [
+            (index or len(tensors)) << 32 | axes,
+            *[1] * (axes - tensor.dim()),
+            *tensor.shape,
+        ]
+    words = [8 * (1 + len(records)), *records, *addresses]
+    return torch.tensor(words, dtype=torch.int64, device="cpu")
 
 
 def _is_integer(value: object) -> bool:

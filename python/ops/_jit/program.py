@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import host, source
+from . import host, rules, source
 
 _WRAPPED = ("main", "exit", "_exit", "_Exit", "quick_exit")  # See jit/program.h.
 
@@ -22,6 +22,9 @@ def run(arguments: Sequence[str]) -> NoReturn:
     )
     parser.add_argument("-I", action="append", default=[], metavar="DIR", help="an include folder")
     parser.add_argument("-D", action="append", default=[], metavar="NAME=VALUE", help="a macro")
+    parser.add_argument(
+        "--allow", action="append", default=[], metavar="RULE", help="a rule that only warns"
+    )
     parser.add_argument("file", metavar="FILE.asc", help="with main, its launches and ACL calls")
     parser.add_argument(
         "arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT", help="for the program"
@@ -31,9 +34,13 @@ def run(arguments: Sequence[str]) -> NoReturn:
     defines = {name: value if equals else None for name, equals, value in parts}
     try:
         file = source.checked(options.file, options.I, defines)
-        text = host.preprocess(file, "#include <jit/program.h>\n")
+        epilogue = f'#define ASCEND_SIM_WAIVED_RULES "{rules.waived(options.allow)}"\n'
         link_flags = ["-pie", *(f"-Wl,--wrap={name}" for name in _WRAPPED)]
-        program = host.build(file, text, "program", link_flags)
+        program, warnings = host.build(
+            file, f"{epilogue}#include <jit/program.h>\n", "program", link_flags
+        )
+        for warning in warnings:
+            print(warning, file=sys.stderr, flush=True)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it.
         os.execv(program, [program, *options.arguments])
     except (OSError, RuntimeError, ValueError) as error:

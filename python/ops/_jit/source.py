@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import numbers
 import os
 import re
 import subprocess
@@ -18,6 +19,8 @@ class Source(NamedTuple):
     path: Path
     include_dirs: tuple[Path, ...]
     defines: tuple[str, ...]
+    tiling: Path | None = None
+    tiling_key: int = 0
 
     @property
     def directive(self) -> str:
@@ -31,7 +34,11 @@ class Source(NamedTuple):
 
 
 def checked(
-    path: StrPath, include_dirs: Iterable[StrPath], defines: Mapping[str, object] | None
+    path: StrPath,
+    include_dirs: Iterable[StrPath],
+    defines: Mapping[str, object] | None,
+    tiling: StrPath | None = None,
+    tiling_key: int = 0,
 ) -> Source:
     if isinstance(include_dirs, str | os.PathLike):
         raise TypeError(f"include_dirs must be a sequence of folders, got {include_dirs!r}")
@@ -45,7 +52,24 @@ def checked(
     for folder in folders:
         if not folder.is_dir():
             raise FileNotFoundError(errno.ENOENT, "there is no such include folder", str(folder))
-    return Source(file, folders, tuple(_definition(*each) for each in (defines or {}).items()))
+    header = None if tiling is None else Path(tiling).absolute()
+    if header and not header.is_file():
+        raise FileNotFoundError(errno.ENOENT, "there is no such tiling header", str(header))
+    if not isinstance(tiling_key, numbers.Integral):
+        raise TypeError(f"tiling_key must be an integer, got {type(tiling_key).__name__}")
+    if not 0 <= int(tiling_key) < 1 << 64:
+        raise ValueError(f"tiling_key must be from 0 to 2**64 - 1, got {tiling_key}")
+    read(file)
+    definitions = tuple(_definition(*each) for each in (defines or {}).items())
+    return Source(file, folders, definitions, header, int(tiling_key))
+
+
+def read(path: Path) -> str:
+    """A source file's text. Its comments may be in any encoding that keeps ASCII as it is."""
+    data = path.read_bytes()
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in data[:2]:
+        raise CompileError(f"{path} is saved as UTF-16, which compilers cannot read; use UTF-8")
+    return os.fsdecode(data.removeprefix(b"\xef\xbb\xbf"))
 
 
 def _definition(name: str, value: object) -> str:
@@ -61,10 +85,18 @@ class CompileError(RuntimeError):
     """The compiler refused a file. The message is the compiler's own."""
 
 
-def compile_with(command: Sequence[StrPath], source: Source, text: str = "") -> str:
-    """Runs a compiler with `text` as its input, and returns its output."""
+class CompileWarning(UserWarning):
+    """What the compiler, or `jit.load` itself, has to say about a file that it accepts."""
+
+
+def compile_with(
+    command: Sequence[StrPath], source: Source, text: str = "", warnings: list[str] | None = None
+) -> str:
+    """Runs a compiler with `text` as its input. Returns its output, and adds to `warnings`."""
     done = subprocess.run(command, input=os.fsencode(text), capture_output=True, check=False)
+    message = done.stderr.decode(errors="replace").rstrip()
     if done.returncode:
-        message = done.stderr.decode(errors="replace").rstrip()
         raise CompileError(f"{source.path} does not compile:\n{message}")
+    if warnings is not None:
+        warnings += [line for line in message.splitlines() if ": warning: " in line]
     return os.fsdecode(done.stdout)

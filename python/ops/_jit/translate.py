@@ -1,6 +1,6 @@
 """Turns preprocessed Ascend C into C++ for the host model. It needs only the standard library.
 
-A kernel's body becomes a lambda that holds its arguments, and is handed to the model. A launch
+A kernel's body moves into a local struct, and is handed to the model with its arguments. A launch
 becomes an ordinary call while a Configuration is alive, so C++ itself picks the overload and
 converts the arguments. No line moves, so the compiler's messages point into the user's files.
 """
@@ -8,57 +8,150 @@ converts the arguments. No line moves, so the compiler's messages point into the
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 _SIM = "::ascend_ops::sim::"
-_TOKEN = re.compile(
-    r"""
+_LITERAL = r"""
     (?P<directive> ^[ \t]*\#.* )
     | (?:u8|[uUL])? R" (?P<fence>[^(\s]*) \( (?s:.*?) \) (?P=fence) "
     | " (?:\\.|[^"\\\n])* " | ' (?:\\.|[^'\\\n])* '
-    | \d (?:'?[\w.])*
-    | \w+ | <<< | >>>(?=\s*[(\#]) | :: | -> | \S
+    | \b \d (?:'?[\w.])*
+"""
+_FLAGS = re.VERBOSE | re.MULTILINE
+_TOKEN = re.compile(_LITERAL + r"| \w+ | <<< | >>>(?=\s*[(\#]) | :: | -> | \.\.\. | \S", _FLAGS)
+_UB_POINTER = r"[\w\s:<>]* \b__ubuf__\b [\w\s:<>]* \*"
+# The expressions that mean something else on a core than in the host's C++.
+_DIALECT = re.compile(
+    _LITERAL
+    + rf"""
+    | (?P<core_test> \bif\b ) (?= \s* \( ::ascend_ops::sim::kCoreType\b )
+    | (?P<space> \[ \s* (?:host \s* , \s*)? aicore \s* \] | \b__ubuf__\b )
+    | (?P<semicolon> \bascend_ops_semicolon\b ) (?= \s* (?P<ended> [;,)] )? )
+    | \breinterpret_cast \s* (?P<named_cast> < {_UB_POINTER} \s* > )
+    | (?P<cast> \( {_UB_POINTER} \s* \) ) (?= \s* (?!const\b) [\w(&*] )
+    | \boperator \s* % | (?P<remainder> %=? ) (?! =? \s* [1-9] )
     """,
-    re.VERBOSE | re.MULTILINE,
+    _FLAGS,
 )
 _FIRST = re.compile(r"__(?:global|vector|cube|mix)__|<<<")
-_LINE_MARKER = re.compile(r'^# \d+ "(.*)"', re.MULTILINE)
-_TYPES = {"__vector__": "{0, 1, false}", "__cube__": "{1, 0, false}"}
-_RATIOS = {"(0,1)", "(1,0)", "(1,1)", "(1,2)"}
+_LINE_MARKER = re.compile(r'^# \d+ "(.*)"(.*)', re.MULTILINE)
 _PAIRS = {"(": ")", "[": "]", "{": "}"}
 _WITH_PARENTHESES = {"__attribute__", "__mix__"}
 _BEFORE_A_STATEMENT = {"return", "else", "do"}
+_QUALIFIERS = {"const", "volatile", "struct", "class", "enum", "typename", "__ubuf__"}
+_ENDS_A_TYPE = {"bool", "char", "short", "int", "long", "unsigned", "signed", "float", "double"}
+_ENDS_A_TYPE |= {"const", "volatile", "__restrict", "__restrict__"}
 
 
-def translate(source: str) -> str:
-    """`source` was preprocessed with the model's headers and -DASCEND_SIM_TRANSLATED."""
-    return _Translation(source).text()
+class Kind(NamedTuple):
+    """The cores of a block, as sim::KernelType has them."""
+
+    cubes: int
+    vectors: int
+    synchronised: bool
+
+    def __str__(self) -> str:
+        return f"{{{self.cubes}, {self.vectors}, {str(self.synchronised).lower()}}}"
 
 
-def kernel_names(source: str) -> list[str]:
-    """The __global__ functions that `source` defines, without their namespaces."""
-    return list(dict.fromkeys(_Translation(source).kernels))
+VECTOR, CUBE, MIXED = Kind(0, 1, False), Kind(1, 0, False), Kind(1, 2, True)
+_MARKERS = {"__vector__": VECTOR, "__cube__": CUBE}
+_ATTRIBUTES = {"((aiv))": VECTOR, "((aic))": CUBE}  # The older spelling.
+_RATIOS = {f"({c},{v})": Kind(c, v, True) for c, v in ((0, 1), (1, 0), (1, 1), (1, 2))}
+_TASK_TYPES = {
+    "KERNEL_TYPE_AIV_ONLY": VECTOR,
+    "KERNEL_TYPE_AIC_ONLY": CUBE,
+    "KERNEL_TYPE_MIX_AIV_1_0": _RATIOS["(0,1)"],
+    "KERNEL_TYPE_MIX_AIC_1_0": _RATIOS["(1,0)"],
+    "KERNEL_TYPE_MIX_AIC_1_1": _RATIOS["(1,1)"],
+    "KERNEL_TYPE_MIX_AIC_1_2": MIXED,
+}
+
+
+def translate(source: str, only: Collection[str] | None = None, tiling_key: int = 0) -> str:
+    """`source` was preprocessed with the model's headers and -DASCEND_SIM_TRANSLATED.
+
+    Kernels that are not among `only` lose their bodies.
+    """
+    return _in_host_dialect(_Translation(source, only, tiling_key).text())
+
+
+def kernels(source: str, tiling_key: int = 0) -> list[tuple[str, Kind | None]]:
+    """The __global__ functions that `source` defines, with the kinds that they are marked as."""
+    return _Translation(source, None, tiling_key).kernels
+
+
+def integer(text: str) -> int | None:
+    """The value of a decimal or hexadecimal literal, which may stand in parentheses."""
+    found = re.fullmatch(r"[\s(]*(0|[1-9]\d*|0[xX][\da-fA-F]+)[uUlL]*[\s)]*", text.replace("'", ""))
+    return int(found[1], 0) if found else None
+
+
+def files(source: str) -> Iterator[tuple[str, bool, str]]:
+    """Each stretch of `source` with its file, and whether that is a system header."""
+    starts = list(_LINE_MARKER.finditer(source))
+    yield "", True, source[: starts[0].start() if starts else None]
+    for marker, following in zip(starts, [*starts[1:], None], strict=False):
+        yield marker[1], "3" in marker[2], source[marker.start() : following and following.start()]
+
+
+def _in_host_dialect(source: str) -> str:
+    """model/compiler.h has the other half."""
+    compiler = re.search(r'^# \d+ "(.*/)model/compiler\.h"', source, re.MULTILINE)
+    if not compiler:
+        return source
+    is_users = "kCoreType" in source  # The package's own kernels keep the trap of a zero divisor.
+
+    def rewritten(text: str, guards_remainders: bool) -> str:
+        def replace(found: re.Match[str]) -> str:
+            if found["core_test"]:
+                return "if constexpr"
+            if found["semicolon"]:
+                return "" if found["ended"] else ";"
+            if found["space"]:
+                return re.sub(r"\S", " ", found[0])
+            if found["named_cast"]:
+                return f" {_SIM}UbCast{found['named_cast']}".replace("__ubuf__", "")
+            if found["cast"]:
+                return f"{found[0]}({_SIM}UbAddress)".replace("__ubuf__", "")
+            if found["remainder"] and guards_remainders:
+                return f"{found[0]} {_SIM}Modulo() {found[0]}"
+            return found[0]
+
+        return _DIALECT.sub(replace, text)
+
+    parts = []
+    for file, is_system, text in files(source):
+        guards = is_users and not is_system and not file.startswith(compiler[1])
+        marked = any(word in text for word in ("__ubuf__", "kCoreType", "aicore", "_semicolon"))
+        parts.append(rewritten(text, guards) if marked or (guards and "%" in text) else text)
+    # g++ puts a line marker between an `if` in a system header and one of the model's macros.
+    return re.sub(
+        r"\bif(?=\s*(?:\n#.*)+\s*\(::ascend_ops::sim::kCoreType\b)", "if constexpr", "".join(parts)
+    )
 
 
 class _Translation:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, only: Collection[str] | None, tiling_key: int) -> None:
         first = _FIRST.search(source)
         start = source.rfind("\n", 0, first.start()) + 1 if first else len(source)
-        self._source = source
+        self._source, self._only, self._tiling_key = source, only, tiling_key
         self._tokens = [m for m in _TOKEN.finditer(source, start) if not m["directive"]]
         self._words = [*(token[0] for token in self._tokens), ""]  # Also at index -1.
         self._changed: dict[int, str] = {}
-        self.kernels: list[str] = []
-        declared: dict[str, str] = {}  # Types, by the kernel's name.
+        self.kernels: list[tuple[str, Kind | None]] = []
+        declared: dict[str, Kind | None] = {}  # By the kernel's name.
         for at, word in enumerate(self._words):
             if word == "__global__":
                 self._kernel(at, declared)
             elif word == "<<<" and self._words[at - 1] != "operator":
                 self._launch(at)
-            elif word in _TYPES or word == "__mix__":
-                self._blank(at, self._marker(at)[1])
-            elif word == "g_coreType" and self._words[at - 3 : at] == ["if", "constexpr", "("]:
-                self._blank(at - 2, at - 2)  # Here one build serves both kinds of core.
+            elif word in _MARKERS or word == "__mix__":
+                kind, last = self._marker(at)
+                self._blank(at, last)
+                if kind is None:
+                    self._changed[at] = "__mix__takes_only_0_1_or_1_0_or_1_1_or_1_2"
 
     def text(self) -> str:
         parts, end = [], 0
@@ -85,66 +178,102 @@ class _Translation:
     def _find(self, at: int, *words: str) -> int | None:
         return next((i for i in self._outside_brackets(at) if self._words[i] in words), None)
 
-    def _marker(self, at: int) -> tuple[str, int]:
-        """The KernelType that a marker names, and the marker's last token."""
-        if self._words[at] in _TYPES:
-            return _TYPES[self._words[at]], at
-        last = self._find(at + 1, ")") or at
-        ratio = "".join(self._words[at + 1 : last + 1])
-        if ratio not in _RATIOS:
-            return "__mix__takes_only_0_1_or_1_0_or_1_1_or_1_2", last
-        return f"{{{ratio[1:-1]}, true}}", last
+    def _spelling(self, first: int, end: int) -> str:
+        """The tokens from `first` up to `end`, on one line."""
+        return "".join(
+            self._words[i] + " " * (self._tokens[i].end() != self._tokens[i + 1].start())
+            for i in range(first, end)
+        )
 
-    def _kernel(self, at: int, declared: dict[str, str]) -> None:
+    def _marker(self, at: int) -> tuple[Kind | None, int]:
+        """The kind that a marker names, and the marker's last token."""
+        if self._words[at] in _MARKERS:
+            return _MARKERS[self._words[at]], at
+        last = self._find(at + 1, ")") or at
+        return _RATIOS.get("".join(self._words[at + 1 : last + 1])), last
+
+    def _kernel(self, at: int, declared: dict[str, Kind | None]) -> None:
         self._blank(at, at)
         words, first = self._words, at
         while words[first - 1] not in ("", ";", "{", "}"):
             first -= 1
-        body = self._find(at, ";", "{")
-        if body is None:
+        body, opening = self._find(at, ";", "{"), self._parameter_list(at)
+        if body is None or opening is None:
             return  # The compiler will say what is wrong.
-        name = self._name_declared(at)
+        specialised = words[opening - 1] in (">", ">>>")
+        name = words[(self._opening(opening - 1) if specialised else opening) - 1]
         for index in range(first, body):
-            if words[index] in _TYPES or words[index] == "__mix__":
+            if words[index] in _MARKERS or words[index] == "__mix__":
                 declared[name] = self._marker(index)[0]
+            elif kind := _ATTRIBUTES.get("".join(words[index : index + 5])):
+                declared[name] = kind
         end = self._find(body, "}")
         if words[body] == ";" or end is None:
             return
-        kind = declared.pop(name, None) or self._stated_type(body, end) or self._deduced_type()
-        self.kernels.append(name)
+        kind = declared.pop(name, None) or self._stated_kind(body, end)
+        self.kernels.append((name, kind))
+        parameters, arguments = self._parameters(opening)
         self._changed[body] = (
-            f"{{ {_SIM}Configuration::Start({{__func__, {_SIM}Here()}}, {kind}, {_SIM}kStrict, "
-            f"{_SIM}Closure([=]() mutable -> void {{"
+            f"{{ const auto ascend_ops_site = {_SIM}Here(); "
+            f"struct ascend_ops_body {{ static void ascend_ops_run({parameters}) {{"
         )
-        self._changed[end] = "})); }"
+        if self._only is not None and name not in self._only:
+            self._blank(body + 1, end - 1)
+        deduced = f"{_SIM}ascend_sim_deduced_type" if "kCoreType" in self._source else VECTOR
+        self._changed[end] = (
+            f"}} }}; {_SIM}StartKernel<ascend_ops_body>({{__func__, ascend_ops_site}}, "
+            f"{kind or deduced}, {_SIM}kStrict{arguments}); }}"
+        )
 
-    def _name_declared(self, at: int) -> str:
-        for index in self._outside_brackets(at):
-            if self._words[index] == "(" and self._words[index - 1] not in _WITH_PARENTHESES:
-                specialised = self._words[index - 1] in (">", ">>>")
-                return self._words[(self._opening(index - 1) if specialised else index) - 1]
-        return ""
+    def _parameter_list(self, at: int) -> int | None:
+        openings = (i for i in self._outside_brackets(at) if self._words[i] == "(")
+        return next((i for i in openings if self._words[i - 1] not in _WITH_PARENTHESES), None)
 
-    def _stated_type(self, first: int, last: int) -> str | None:
-        """What KERNEL_TASK_TYPE_DEFAULT says between these tokens."""
+    def _parameters(self, opening: int) -> tuple[str, str]:
+        """Their declarations without defaults, and their names, each after a comma.
+
+        One that has no name is given one.
+        """
+        words, declarations, names = self._words, [], ""
+        first, default, angles, close = opening + 1, None, 0, self._find(opening, ")")
+        for at in self._outside_brackets(first):
+            word, closing = words[at], at == close
+            if default is None:
+                angles += {"<": 1, ">": -1, ">>>": -3}.get(word, 0)
+                default = at if word == "=" else None
+            if not (closing or (word == "," and not angles)):
+                continue
+            end = default or at
+            if words[first:end] not in ([], ["void"]):
+                declaration, name = self._named(first, end)
+                declarations.append(declaration)
+                names += f", {name}" + "..." * ("..." in words[first:end])
+            first, default = at + 1, None
+        return ", ".join(declarations), names
+
+    def _named(self, first: int, end: int) -> tuple[str, str]:
+        words, last = self._words, end - 1
+        while words[last] == "]" or (words[last] == ")" and "__attribute__" in words[first:last]):
+            last = self._opening(last) - 1 - (words[last] == ")")
+        typed = set(words[first:last]) - _QUALIFIERS and words[last - 1] != "::"
+        if typed and words[last].isidentifier() and words[last] not in _ENDS_A_TYPE:
+            return self._spelling(first, end), words[last]
+        name = f"ascend_ops_{first}"
+        self._changed[last] = f"{words[last]} {name}"
+        return f"{self._spelling(first, last + 1)} {name}{self._spelling(last + 1, end)}", name
+
+    def _stated_kind(self, first: int, last: int) -> Kind | None:
+        """What KERNEL_TASK_TYPE says for the tiling key between these tokens, or the default."""
+        default = None
         for at in range(first, last):
-            if self._words[at] == "DeclareKernelType":
-                return " ".join(self._words[at + 2 : self._find(at + 1, ")")])
-        return None
-
-    def _deduced_type(self) -> str:
-        """bisheng deduces the type of a file's only kernel from its code. This goes by words."""
-        _, *parts = _LINE_MARKER.split(self._source)
-        files = parts[::2]
-        model = next((f for f in files if f.endswith("/kernel_operator.h")), "?/").rpartition("/")[
-            0
-        ]
-        own = "".join(
-            t for f, t in zip(files, parts[1::2], strict=True) if not f.startswith(model + "/")
-        )
-        if self._words.count("__global__") > 1 or not re.search(r"\bMmad\w*\s*[(<]", own):
-            return _TYPES["__vector__"]
-        return "{1, 2, true}" if re.search(r"\bVEC(IN|OUT|CALC)\b", own) else _TYPES["__cube__"]
+            if self._words[at] != "DeclareKernelType":
+                continue
+            kind, *key = self._words[at + 2 : self._find(at + 1, ")")]
+            if not key:
+                default = default or _TASK_TYPES.get(kind)
+            elif integer("".join(key[1:])) == self._tiling_key:
+                return _TASK_TYPES.get(kind)
+        return default
 
     def _launch(self, at: int) -> None:
         close = self._find(at, ">>>", ";")
@@ -154,11 +283,7 @@ class _Translation:
         if last is None:
             return
         first = self._start_of_callee(at)
-        parts = (
-            self._words[i] + " " * (self._tokens[i].end() != self._tokens[i + 1].start())
-            for i in range(at + 1, close)
-        )
-        configuration = f"{_SIM}Configuration({_SIM}Here(), {''.join(parts)})"
+        configuration = f"{_SIM}Configuration({_SIM}Here(), {self._spelling(at + 1, close)})"
         self._changed[first] = f"({configuration}, {self._words[first]}"
         self._changed[last] = "))"
         self._blank(at, close)

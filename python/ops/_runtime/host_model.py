@@ -16,7 +16,8 @@ from .chips import MODELLED, Chip
 
 _Interrupted = ctypes.CFUNCTYPE(ctypes.c_int)
 
-# For each instruction of a launch: its core, pipe, call, source line, first and last cycle.
+# For each instruction of a launch: its core, pipe, call, source line, first and last cycle, and the
+# first and last cycle of its wait.
 Timeline = list[list[Any]]
 
 

@@ -6,6 +6,7 @@
 extern "C" __attribute__((device)) void* memcpy(void*, const void*, __SIZE_TYPE__);
 
 // Ahead of the pragma, so that these stay on the host.
+#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <cstring>

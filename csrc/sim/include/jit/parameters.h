@@ -37,6 +37,24 @@ constexpr Parameter Describe() {
   return {std::is_pointer_v<T>, KindOf<Target>(), kBytes<Target>};
 }
 
+// If a Struct has the field that `address_of` takes, tells `visit` of it.
+template <typename Struct, typename AddressOf>
+void VisitField(sim::FieldVisitor visit, const char* name, AddressOf address_of) {
+  if constexpr (std::is_invocable_v<AddressOf, Struct*>) {
+    using Field = std::remove_pointer_t<std::invoke_result_t<AddressOf, Struct*>>;
+    using T = std::remove_cv_t<std::remove_all_extents_t<Field>>;
+    alignas(Struct) static char room[sizeof(Struct)];
+    const auto* field = reinterpret_cast<const volatile char*>(address_of((Struct*)room));
+    if (field < room || field >= room + sizeof(room)) return;  // A static member.
+    constexpr char kKind = std::is_pointer_v<T> ? 'u' : KindOf<T>();
+    visit(name, field - room, kKind, sizeof(T), std::is_array_v<Field> * sizeof(Field) / sizeof(T));
+    if constexpr (kKind == 's') {
+      sim::DescribeFields<T>(visit);
+      visit(nullptr, 0, 0, 0, 0);
+    }
+  }
+}
+
 template <typename... T>
 const Parameter* ParametersOf(void (*)(T...)) {
   static constexpr Parameter kAll[] = {Describe<std::decay_t<T>>()..., {}};

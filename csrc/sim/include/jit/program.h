@@ -3,7 +3,7 @@
 
 namespace ascend_ops::sim {
 
-void BeginProgram();
+void BeginProgram(const char* waived_rules);
 // Runs what is still queued and reports each fault. Returns `status`, but not 0 after a fault.
 int EndProgram(int status);
 
@@ -12,7 +12,7 @@ int EndProgram(int status);
 extern "C" {
 
 __attribute__((constructor(101))) static void ascend_ops_begin() {
-  ascend_ops::sim::BeginProgram();
+  ascend_ops::sim::BeginProgram(ASCEND_SIM_WAIVED_RULES);
 }
 
 int __real_main(int count, char** arguments, char** environment);

@@ -176,8 +176,9 @@ void DataCopy(const Dst<T>& dst, const Src<T>& src, int64_t count, sim::Site sit
 }
 
 // Into the bias table, which widens half.
-inline void DataCopy(const LocalTensor<float>& dst, const LocalTensor<half>& src,
-                     const DataCopyParams& params, sim::Site site = sim::Here()) {
+template <typename T, typename U, typename = std::enable_if_t<!std::is_same_v<T, U>>>
+void DataCopy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const DataCopyParams& params,
+              sim::Site site = sim::Here()) {
   sim::CopyBlocks({"DataCopy", site}, dst.view(), src.view(), params);
 }
 

@@ -154,7 +154,8 @@ void Mmad(const LocalTensor<T>& c, const LocalTensor<U>& a, const LocalTensor<S>
 template <typename T, typename U, typename S, typename V>
 void Mmad(const LocalTensor<T>& c, const LocalTensor<U>& a, const LocalTensor<S>& b,
           const LocalTensor<V>& bias, const MmadParams& params, sim::Site site = sim::Here()) {
-  sim::Multiply({"Mmad", site}, c.view(), a.view(), b.view(), &bias.view(), params, false);
+  const sim::Local table = bias.view();
+  sim::Multiply({"Mmad", site}, c.view(), a.view(), b.view(), &table, params, false);
 }
 
 inline void MmadWithSparse(const LocalTensor<int32_t>& c, const LocalTensor<int8_t>& a,
@@ -178,8 +179,8 @@ template <typename T, typename U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR,
           template <typename> class Dst>
 void Fixpipe(const Dst<T>& dst, const LocalTensor<U>& src, const LocalTensor<uint64_t>& scales,
              const FixpipeParamsV220& params, sim::Site site = sim::Here()) {
-  sim::StoreProduct({"Fixpipe", site}, dst.view(), src.view(), &scales.view(), params,
-                    kConfig.format);
+  const sim::Local table = scales.view();
+  sim::StoreProduct({"Fixpipe", site}, dst.view(), src.view(), &table, params, kConfig.format);
 }
 
 template <typename T, typename U, template <typename> class Dst, typename Params,
@@ -193,13 +194,13 @@ inline void SetFixpipePreQuantFlag(uint64_t scale, sim::Site site = sim::Here())
   sim::SetScale({"SetFixpipePreQuantFlag", site}, scale);
 }
 
-template <typename T>
+template <typename T, bool = false>
 void SetFixPipeConfig(const LocalTensor<T>& scales, bool clear_unit_flags = false,
                       sim::Site site = sim::Here()) {
   sim::SetScales({"SetFixPipeConfig", site}, scales.view(), clear_unit_flags);
 }
 
-template <typename T>
+template <typename T, bool = false>
 void SetFixPipeConfig(const LocalTensor<T>& /* reserved */, const LocalTensor<T>& scales,
                       bool clear_unit_flags = false, sim::Site site = sim::Here()) {
   SetFixPipeConfig(scales, clear_unit_flags, site);

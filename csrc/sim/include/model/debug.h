@@ -5,20 +5,6 @@
 
 #include "model/tensor.h"
 
-namespace AscendC {
-
-struct ShapeInfo {
-  ShapeInfo() = default;
-  ShapeInfo(uint8_t axes, const uint32_t* sizes) : shapeDim(axes) {
-    for (int i = 0; i < axes && i < K_MAX_DIM; ++i) shape[i] = sizes[i];
-  }
-
-  uint8_t shapeDim = 0;
-  uint32_t shape[K_MAX_DIM] = {};
-};
-
-}  // namespace AscendC
-
 namespace ascend_ops::sim {
 
 // An argument of printf. On the device its own type decides its width, whatever the format says.
@@ -40,9 +26,11 @@ struct Printed {
   bool is_pointer = false;
 };
 
+// Refuses a call that the vendor has, and the model only declares.
+[[noreturn]] void Lacks(const Call&, const char* what);
 int Print(const char* format, const Printed* arguments, int count);
-[[noreturn]] void FailAssertion(const Call&, const char* condition, const char* format,
-                                const Printed* arguments, int count);
+void FailAssertion(const Call&, const char* condition, const char* format, const Printed* arguments,
+                   int count);
 void Dump(const Call&, const Local& tensor, int64_t label, int64_t count,
           const AscendC::ShapeInfo&);
 void Dump(const Call&, const Global& tensor, int64_t label, int64_t count,
@@ -58,8 +46,8 @@ int printf(const char* format, const Arguments&... arguments) {
 }
 
 template <typename... Arguments>
-[[noreturn]] void Assertion(const Call& call, const char* condition, const char* format = "",
-                            const Arguments&... arguments) {
+void Assertion(const Call& call, const char* condition, const char* format = "",
+               const Arguments&... arguments) {
   const Printed all[] = {arguments..., {}};
   FailAssertion(call, condition, format, all, sizeof...(arguments));
 }
@@ -95,7 +83,12 @@ inline void Trap(sim::Site site = sim::Here()) { sim::Assertion({"Trap", site}, 
   ((condition) ? void()                                                         \
                : ::ascend_ops::sim::Assertion({"assert", {__FILE__, __LINE__}}, \
                                               #condition, ##__VA_ARGS__))
+#ifdef ASCEND_SIM_TRANSLATED
+// The vendor's is empty, so it needs no semicolon. The translation adds one where it is missing.
+#define ASSERT(...) ascendc_assert(__VA_ARGS__) ascend_ops_semicolon
+#else
 #define ASSERT(...) ascendc_assert(__VA_ARGS__)
+#endif
 
 // Ascend C's assert takes a message. Outside a kernel it aborts, as C's does.
 #undef assert

@@ -1,6 +1,7 @@
 // The element types. Conversions to 16 bits round to nearest, ties to even.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
@@ -8,6 +9,15 @@
 
 namespace ascend_ops::sim {
 
+// So that a half can be a constant, where the compiler allows.
+#if defined(__clang__) || __GNUC__ >= 11
+#define ASCEND_SIM_CONSTEXPR constexpr
+template <typename To, typename From>
+constexpr To BitCast(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+#else
+#define ASCEND_SIM_CONSTEXPR inline
 template <typename To, typename From>
 To BitCast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -15,8 +25,9 @@ To BitCast(const From& from) {
   std::memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
 }
+#endif
 
-inline float HalfToFloat(uint16_t bits) {
+ASCEND_SIM_CONSTEXPR float HalfToFloat(uint16_t bits) {
   const uint32_t sign = (bits & 0x8000u) << 16;
   const uint32_t magnitude = (bits & 0x7fffu) << 13;
   if (magnitude >= 0x0f800000u) return BitCast<float>(sign | magnitude | 0x7f800000u);
@@ -24,7 +35,7 @@ inline float HalfToFloat(uint16_t bits) {
   return BitCast<float>(sign | BitCast<uint32_t>((bits & 0x3ff) * 0x1p-24f));
 }
 
-inline uint16_t FloatToHalf(float value) {
+ASCEND_SIM_CONSTEXPR uint16_t FloatToHalf(float value) {
   const uint32_t sign = BitCast<uint32_t>(value) >> 16 & 0x8000u;
   const uint32_t magnitude = BitCast<uint32_t>(value) & 0x7fffffffu;
   if (magnitude > 0x7f800000u) return sign | 0x7e00u;
@@ -34,9 +45,11 @@ inline uint16_t FloatToHalf(float value) {
   return sign | (magnitude - 0x38000000u + 0xfffu + (magnitude >> 13 & 1)) >> 13;
 }
 
-inline float BfloatToFloat(uint16_t bits) { return BitCast<float>(uint32_t{bits} << 16); }
+ASCEND_SIM_CONSTEXPR float BfloatToFloat(uint16_t bits) {
+  return BitCast<float>(uint32_t{bits} << 16);
+}
 
-inline uint16_t FloatToBfloat(float value) {
+ASCEND_SIM_CONSTEXPR uint16_t FloatToBfloat(float value) {
   const uint32_t bits = BitCast<uint32_t>(value);
   if (value != value) return bits >> 16 | 0x40u;
   return (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
@@ -45,9 +58,9 @@ inline uint16_t FloatToBfloat(float value) {
 template <float (*Widen)(uint16_t), uint16_t (*Narrow)(float)>
 struct Float16 {
   Float16() = default;
-  template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T>>>
-  Float16(T value) : bits(Narrow(static_cast<float>(value))) {}
-  operator float() const { return Widen(bits); }
+  template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T> || std::is_enum_v<T>>>
+  constexpr Float16(T value) : bits(Narrow(static_cast<float>(value))) {}
+  constexpr operator float() const { return Widen(bits); }
   Float16& operator+=(float other) { return *this = *this + other; }
   Float16& operator-=(float other) { return *this = *this - other; }
   Float16& operator*=(float other) { return *this = *this * other; }
@@ -93,7 +106,9 @@ constexpr int BitsIn(Type type) { return type == Type::kInt4 ? 4 : 8 * SizeOf(ty
 
 template <typename T>
 constexpr Type TypeOf() {
-  if constexpr (std::is_integral_v<T>) {
+  if constexpr (std::is_const_v<T>) {
+    return TypeOf<std::remove_const_t<T>>();
+  } else if constexpr (std::is_integral_v<T>) {
     return static_cast<Type>(2 * __builtin_ctz(sizeof(T)) + std::is_unsigned_v<T>);
   } else if constexpr (std::is_floating_point_v<T>) {
     return sizeof(T) == 4 ? Type::kFloat : Type::kDouble;
@@ -138,10 +153,11 @@ struct Integer {
 
 using half = ascend_ops::sim::Half;
 using bfloat16_t = ascend_ops::sim::Bfloat;
+using int4b_t = ascend_ops::sim::Int4;
 
 namespace AscendC {
 
-using int4b_t = ascend_ops::sim::Int4;
+using ::int4b_t;
 
 inline float ToFloat(const bfloat16_t& value) { return value; }
 inline bfloat16_t ToBfloat16(const float& value) { return value; }

@@ -43,7 +43,11 @@ enum class HardEvent : uint8_t {
   ASCEND_SIM_EVENTS(MTE1, FIX),
   ASCEND_SIM_EVENTS(MTE1, MTE3),
   ASCEND_SIM_EVENTS(MTE3, FIX),
+  ASCEND_SIM_EVENTS(MTE1, V),  // For older chips, as is the next.
+  ASCEND_SIM_EVENTS(M, V),
 #undef ASCEND_SIM_EVENTS
+  V_V = PIPE_V * 8 + PIPE_V,
+  FIX_FIX = PIPE_FIX * 8 + PIPE_FIX,
   M_S = PIPE_M * 8 + PIPE_S,
   FIX_S = PIPE_FIX * 8 + PIPE_S,
 };

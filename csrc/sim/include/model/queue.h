@@ -6,7 +6,6 @@
 namespace AscendC {
 
 class TPipe;
-using TBufHandle = uint8_t*;
 
 }  // namespace AscendC
 
@@ -28,6 +27,9 @@ void ResetPool(const Call& call, int pool);
 int64_t PoolCursor(const Call& call, int pool);
 void MovePoolCursor(const Call& call, int pool, int64_t address);
 Local NewBuffer(const Call& call, int pool, AscendC::TPosition position, int64_t bytes);
+Local BufferOf(const Call& call, AscendC::TBufHandle handle);
+// What no buffer has taken of UB.
+Local SpareBuffer(const Call& call, AscendC::TPosition position);
 Local PartOfBuffer(const Call& call, const Local& buffer, int64_t offset, int64_t bytes);
 int NewQueue(const Call& call, AscendC::TPosition from, AscendC::TPosition to, int depth,
              int64_t buffers);
@@ -92,7 +94,8 @@ class TQueBind {
   template <typename T>
   void DeQue(LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
     static_assert(kDepth == 0, "the in-place form needs a depth of 0");
-    sim::Dequeue({"DeQue", site}, number_, &tensor.view());
+    const sim::Local wanted = tensor.view();
+    sim::Dequeue({"DeQue", site}, number_, &wanted);
   }
   template <TPosition kLegFrom, TPosition kLegTo, typename T>
   bool EnQue(const LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
@@ -109,6 +112,21 @@ class TQueBind {
   void FreeTensor(LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
     sim::ReturnBuffer({"FreeTensor", site}, number_, tensor.view());
   }
+  // The forms with handles, which the vendor's Matmul uses.
+  bool EnQue(TBufHandle handle, sim::Site site = sim::Here()) {
+    sim::Enqueue({"EnQue", site}, number_, sim::BufferOf({"EnQue", site}, handle));
+    return true;
+  }
+  TBufHandle DeQue(sim::Site site = sim::Here()) {
+    return sim::HandleOf(sim::Dequeue({"DeQue", site}, number_).buffer);
+  }
+  void FreeBuffer(TBufHandle handle, sim::Site site = sim::Here()) {
+    sim::ReturnBuffer({"FreeBuffer", site}, number_, sim::BufferOf({"FreeBuffer", site}, handle));
+  }
+  TBuffAddr GetBufferAddr(TBufHandle handle, sim::Site site = sim::Here()) {
+    return TBuffAddr(sim::BufferOf({"GetBufferAddr", site}, handle));
+  }
+
   int32_t GetTensorCountInQue(sim::Site site = sim::Here()) {
     return sim::QueuedCount({"GetTensorCountInQue", site}, number_);
   }
@@ -158,6 +176,20 @@ class TBuf {
     const sim::Call call{"GetWithOffset", site};
     return LocalTensor<T>(sim::PartOfBuffer(call, view_, offset, count * sizeof(T)));
   }
+
+  // As a queue, a TBuf gives its one buffer, and orders nothing.
+  template <typename T>
+  LocalTensor<T> AllocTensor() {
+    return Get<T>();
+  }
+  template <typename T>
+  LocalTensor<T> DeQue() {
+    return Get<T>();
+  }
+  template <typename T>
+  void EnQue(const LocalTensor<T>&) {}
+  template <typename T>
+  void FreeTensor(LocalTensor<T>&) {}
 
   // For a pool of the user's own.
   void InitStartBufHandle(TBufHandle, int64_t, int64_t) {}
@@ -236,8 +268,8 @@ class TPipe : public sim::Pool {
   TPipe(sim::Site site = sim::Here()) : Pool(TPosition::GM, 0, sim::kWholePipe), site_(site) {
     sim::OpenPipe({"TPipe", site}, this);
   }
-  TPipe(const TPipe&) = delete;
-  TPipe& operator=(const TPipe&) = delete;
+  TPipe(const TPipe&) = default;  // Only the original closes the pipe.
+  TPipe& operator=(const TPipe&) = default;
   ~TPipe() noexcept(false) { Destroy(site_); }
 
   // FetchEventID reserves nothing, so two calls give the same id.
@@ -278,11 +310,17 @@ class TBufPool : public sim::Pool {
   sim::Pool& state() { return *this; }
 };
 
+template <typename T, TPosition kPosition>
+bool PopStackBuffer(LocalTensor<T>& tensor, sim::Site site = sim::Here()) {
+  tensor = LocalTensor<T>(sim::SpareBuffer({"PopStackBuffer", site}, kPosition));
+  return true;
+}
+
 template <Hardware kMemory = Hardware::UB>
 class LocalMemAllocator {
-  static constexpr TPosition kPositions[] = {TPosition::GM, TPosition::VECCALC,  TPosition::A1,
-                                             TPosition::A2, TPosition::B2,       TPosition::CO1,
-                                             TPosition::C2, TPosition::C2PIPE2GM};
+  static constexpr TPosition kPositions[8] = {TPosition::GM, TPosition::VECCALC,  TPosition::A1,
+                                              TPosition::A2, TPosition::B2,       TPosition::CO1,
+                                              TPosition::C2, TPosition::C2PIPE2GM};
   static constexpr TPosition kHome = kPositions[static_cast<int>(kMemory)];
 
  public:

@@ -78,6 +78,14 @@ void WholeReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, sim::M
                      {mask, repeats, kSetMask});
 }
 
+// WholeReduceSum, with the repeats first and a block stride for dst that an A2 ignores.
+template <typename T, bool kSetMask = true>
+void RepeatReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, int64_t repeats,
+                     sim::Mask mask, int64_t, int64_t src_block, int64_t dst_repeat,
+                     int64_t src_repeat, sim::Site site = sim::Here()) {
+  WholeReduceSum<T, kSetMask>(dst, src, mask, repeats, dst_repeat, src_block, src_repeat, site);
+}
+
 template <ReduceType kType, typename T, typename U, bool kSetMask = true>
 void ReduceRepeat(const LocalTensor<T>& dst, const LocalTensor<U>& src, sim::Mask mask,
                   int64_t repeats, int64_t dst_repeat, int64_t src_block, int64_t src_repeat,

@@ -65,41 +65,28 @@ int64_t GetSFFValue(uint64_t value) {
 
 inline int64_t CountLeadingZero(uint64_t value) { return value ? __builtin_clzll(value) : 64; }
 
+// The names that these had until CANN 8.5.
+template <int kBit>
+int64_t ScalarGetCountOfValue(uint64_t value) {
+  return GetBitCount<kBit>(value);
+}
+template <int kBit>
+int64_t ScalarGetSFFValue(uint64_t value) {
+  return GetSFFValue<kBit>(value);
+}
+inline int64_t ScalarCountLeadingZero(uint64_t value) { return CountLeadingZero(value); }
+
 inline int64_t CountBitsCntSameAsSignBit(int64_t value) {
   return value == 0 || value == -1 ? -1 : __builtin_clrsbll(value);
 }
 
 constexpr int16_t GetDataBlockSizeInBytes() { return ONE_BLK_SIZE; }
 constexpr uint32_t DivCeil(uint32_t value, uint32_t unit) { return (value + unit - 1) / unit; }
+constexpr uint32_t ConstCeil(uint32_t value, uint32_t unit) { return DivCeil(value, unit); }
+constexpr uint32_t Ceil(uint32_t value, uint32_t unit) { return DivCeil(value, unit); }
 constexpr uint32_t AlignUp(uint32_t value, uint32_t unit) { return DivCeil(value, unit) * unit; }
 constexpr int32_t CeilDivision(int32_t value, int32_t unit) {
   return unit ? DivCeil(value, unit) : 0;
 }
-
-template <typename T, typename U>
-using IsSameType = std::is_same<T, U>;
-template <bool kFirst, typename T, typename U>
-using Conditional = std::conditional<kFirst, T, U>;
-
-namespace Std {
-using std::conditional, std::conditional_t, std::enable_if, std::enable_if_t, std::is_same,
-    std::is_same_v;
-}
-
-// A list of tensors, whose first word is the offset in bytes of their addresses.
-class ListTensorDesc {
- public:
-  ListTensorDesc() = default;
-  ListTensorDesc(void* list) { Init(list); }
-
-  void Init(void* list) { words_.SetGlobalBuffer(static_cast<uint64_t*>(list)); }
-  template <typename T>
-  T* GetDataPtr(uint32_t index, sim::Site site = sim::Here()) {
-    return reinterpret_cast<T*>(words_.GetValue(words_.GetValue(0, site) / 8 + index, site));
-  }
-
- private:
-  GlobalTensor<uint64_t> words_;
-};
 
 }  // namespace AscendC

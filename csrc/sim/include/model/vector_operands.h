@@ -114,8 +114,8 @@ struct Mask {
 };
 
 // Whether a call sets the mask register from its arguments, or reads it (isSetMask = false), or has
-// no documented use for it.
-enum class MaskUse { kReads, kSets, kPrivate };
+// no documented use for it, or is known to ignore it.
+enum class MaskUse { kReads, kSets, kPrivate, kNone };
 
 // How much a call processes: `count` consecutive elements, or `mask` in each of `repeats`.
 struct Extent {

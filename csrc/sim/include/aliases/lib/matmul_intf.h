@@ -1,0 +1,5 @@
+#pragma once
+
+#include "kernel_operator.h"
+
+namespace matmul = AscendC;
