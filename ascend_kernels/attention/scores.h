@@ -11,7 +11,7 @@ namespace ascend_ops::attention {
 
 // Scores takes tiles of up to rows * pitch = `tile_floats`. A program's registers may be smaller,
 // of `pass_floats`, and a tile then takes several passes of fewer rows. Both are multiples of 128,
-// at least any pitch, and at most 255 repeats. A pass has at most kMaxTileFloats.
+// at least any pitch, and at most kMaxRepeats repeats. A pass has at most kMaxTileFloats.
 __host_aicore__ inline ScratchSizes ScoresScratch(const Problem& p, uint32_t tile_floats,
                                                   uint32_t pass_floats) {
   const Program& program = p.program;

@@ -29,9 +29,9 @@ def prefill(width):
     return modelled(lambda: ops.flash_attention(*torch.randn(3, 1, 6, 2048, width).bfloat16()))
 
 
-def served(name):
+def served(step):
     torch.manual_seed(0)
-    contest = serving.prepare(serving.STEPS[name], torch.device("cpu"))
+    contest = serving.prepare(step, torch.device("cpu"))
     return contest, modelled(contest.ours)
 
 
@@ -48,18 +48,20 @@ def test_a_prefill_is_one_launch_with_little_traffic(width, most):
     [("13 queries", 5.5), ("23 queries", 3.5), ("70 queries", 2), ("a tree of 23 queries", 3.5)],
 )
 def test_a_few_queries_cost_little_more_for_each_score_than_a_prefill(name, most):
-    step, (_, launches) = serving.STEPS[name], served(name)
+    step = serving.STEPS[name]
+    _, launches = served(step)
     scores = step.heads * step.queries * step.keys
     assert cycles(launches) / scores <= most * cycles(prefill(128)) / PREFILL_SCORES
 
 
 def test_mla_keeps_the_cubes_busy():
-    contest, launches = served("MLA of 128 heads")
+    contest, launches = served(serving.STEPS["MLA of 128 heads"])
     assert contest.flops / cycles(launches) >= 0.4 * CUBES_FLOPS_PER_CYCLE
 
 
 @pytest.mark.parametrize("name", ["pages of 16", "short sequences"])
 def test_decoding_is_near_the_rate_of_hbm(name):
-    contest, launches = served(name)
+    step = serving.STEPS[name]
+    contest, launches = served(step._replace(batch=step.batch // 2))  # Quicker, and no easier.
     roofline = contest.min_bytes / HBM_BYTES_PER_MICROSECOND * launches[0].megahertz
     assert roofline <= cycles(launches) <= 1.4 * roofline

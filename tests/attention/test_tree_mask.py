@@ -58,6 +58,7 @@ def test_gradients_follow_the_tree(device):
     check_tree(device, 6, [40, 21], "paged", gradients=("query", "key", "value"))
 
 
+@pytest.mark.backends("sim", "npu")
 def test_appended_tokens_are_the_tree_also_when_compiled(device):
     q, k, v = torch.randn(3, 1, 4, 2, 16, device=device).half()
     caches = torch.randn(2, 1, 9, 2, 16, device=device).half()

@@ -72,10 +72,12 @@ class OnlineSoftmax {
     if (!first) AscendC::Adds(limits_, state.shift, kShiftSlack, rows);
   }
 
-  // Turns the scores of the rows from `row` on into weights.
+  // Turns the scores of the rows from `row` on into weights. The tile's rows are whole repeats,
+  // at most kMaxRepeats in all.
   __aicore__ inline void Weigh(const LocalTensor<float>& x, uint32_t row, const TileShape& tile) {
+    FillColumns<float>({x, tile.cols}, tile.rows, tile.valid_cols, tile.cols, -kInfinity);
     const LocalTensor<float> max = step_.max[row], shift = step_.shift[row];
-    ReduceRows<Binary::kMax>(max, x, scratch_, tile);
+    Reduce<Binary::kMax>(max, x, tile);
     if (first_) {
       AscendC::Maxs(shift, max, kLowestFloat, tile.rows);
     } else {
@@ -89,11 +91,10 @@ class OnlineSoftmax {
       AscendC::Compare(steady_, step_.shift, state_.shift, AscendC::CMPMODE::EQ, kCoreRows);
       AscendC::SetFlag<HardEvent::V_S>(compared_);
     }
-    ApplyToRows<Binary::kSub>(x, x, shift, scratch_, tile);
+    Subtract(x, shift, tile);
     AscendC::Exp(x, x, tile.rows * tile.cols);
     VectorBarrier();
-    ZeroPadding(x, tile);
-    ReduceRows<Binary::kAdd>(step_.sum[row], x, scratch_, tile);
+    Reduce<Binary::kAdd>(step_.sum[row], x, tile);
   }
 
   // Returns whether a shift has risen. Factors() then says what to multiply each row's total by.
@@ -120,6 +121,34 @@ class OnlineSoftmax {
 
  private:
   static_assert(kCoreRows == kRepeatFloats, "a column is one repeat, and its bits are one word");
+
+  // ReduceRows and ApplyToRows take any tile. These two are a third of their code, which keeps the
+  // loop over the chunks within the instruction cache.
+  template <Binary kOp>
+  __aicore__ inline void Reduce(const LocalTensor<float>& to, const LocalTensor<float>& x,
+                                const TileShape& tile) const {
+    const uint32_t blocks = tile.cols / kBlockFloats;
+    ascend_ops::detail::IssueBlockReduce<kOp>(scratch_, x, int32_t{kRepeatFloats},
+                                              tile.rows * tile.cols / kRepeatFloats, 1, 1,
+                                              kRepeatBlocks);
+    VectorBarrier();
+    ascend_ops::detail::ReduceLines<kOp>(to, {scratch_, blocks}, scratch_[tile.rows * blocks],
+                                         tile.rows, blocks);
+  }
+
+  // With a block of its row's shift for each repeat, one instruction covers the tile.
+  __aicore__ inline void Subtract(const LocalTensor<float>& x, const LocalTensor<float>& shift,
+                                  const TileShape& tile) const {
+    const uint32_t strips = tile.cols / kRepeatFloats;
+    const LocalTensor<float> of_rows = scratch_[tile.rows * strips * kBlockFloats];
+    SpreadOverBlocks(of_rows, shift, tile.rows);
+    AscendC::Copy(scratch_, of_rows, uint64_t{strips * kBlockFloats},
+                  static_cast<uint8_t>(tile.rows), AscendC::CopyRepeatParams(1, 0, strips, 1));
+    VectorBarrier();
+    AscendC::Sub(x, x, scratch_, uint64_t{kRepeatFloats}, static_cast<uint8_t>(tile.rows * strips),
+                 AscendC::BinaryRepeatParams(1, 1, 0, kRepeatBlocks, kRepeatBlocks, 1));
+    VectorBarrier();
+  }
 
   uint32_t panels_;
   LocalTensor<float> scratch_;

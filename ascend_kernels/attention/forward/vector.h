@@ -96,12 +96,27 @@ class VectorCore {
     for (; awaited_ < steps; ++awaited_) TotalsReady().Wait();
   }
 
+  // For a rectangle of the workspace, whose rows are whole blocks. Load and Store take any, and are
+  // several times the code.
+  template <typename U>
+  __aicore__ inline static AscendC::DataCopyParams Bursts(uint32_t rows, uint32_t cols,
+                                                          uint32_t from_pitch, uint32_t to_pitch) {
+    constexpr uint32_t kBlock = kBlockBytes / sizeof(U);
+    const bool adjacent = from_pitch == cols && to_pitch == cols;
+    return AscendC::DataCopyParams(adjacent ? 1 : rows, (adjacent ? rows : 1) * cols / kBlock,
+                                   (from_pitch - cols) / kBlock, (to_pitch - cols) / kBlock);
+  }
+
   // Starts to load the chunk of `all` that begins at `row`, if there is one.
-  __aicore__ inline void Fetch(const GlobalTensor<float>& from, Rectangle all, uint32_t row,
+  __aicore__ inline void Fetch(const GlobalTensor<float>& from, const Rectangle& all, uint32_t row,
                                uint32_t most) {
     if (row >= all.rows) return;
-    all.rows = Lesser(all.rows - row, most);
-    Load(inputs_.BeginFill(), from[row * all.gm_pitch], all);
+    const LocalTensor<float> to = inputs_.BeginFill();
+    if (all.cols > 0) {
+      AscendC::DataCopy(
+          to, from[row * all.gm_pitch],
+          Bursts<float>(Lesser(all.rows - row, most), all.cols, all.gm_pitch, all.ub_pitch));
+    }
     inputs_.EndFill();
   }
 
@@ -136,8 +151,9 @@ class VectorCore {
       if (p_.dropout_seeds) Drop(y, x, step, {panel, first, rows});
       inputs_.EndUse();
       results_.HandOver();
-      Store(ProbabilitiesAt<T>(t_, core_, slot)[first * 2 * t_.step_pitch], y,
-            {rows, RoundUp(step.keys, kFractalCols), 2 * t_.step_pitch, pitch});
+      AscendC::DataCopy(
+          ProbabilitiesAt<T>(t_, core_, slot)[first * 2 * t_.step_pitch], y,
+          Bursts<T>(rows, RoundUp(step.keys, kFractalCols), pitch, 2 * t_.step_pitch));
       results_.EndUse();
     }
     return softmax_.End();
@@ -186,7 +202,7 @@ class VectorCore {
         StoreOut(t_, step.task->sequence, {step.Rows(), mine.first + row, rows},
                  y.ReinterpretCast<T>(), pitch, 0, p_.value_width);
       } else {
-        Store(floats[row * pitch], y, ascend_ops::Run(rows * pitch));
+        AscendC::DataCopy(floats[row * pitch], y, rows * pitch);
       }
       results_.EndUse();
     }
