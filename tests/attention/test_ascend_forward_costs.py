@@ -35,7 +35,7 @@ def served(step):
     return contest, modelled(contest.ours)
 
 
-@pytest.mark.parametrize(("width", "most"), [(128, 131_000), (64, 122_000)])
+@pytest.mark.parametrize(("width", "most"), [(128, 130_000), (64, 121_000)])
 def test_a_prefill_is_one_launch_with_little_traffic(width, most):
     (launch,) = prefill(width)
     assert launch.cycles <= most

@@ -36,9 +36,9 @@ struct RowState {
 // A step calls Start, then Weigh on its chunks of rows in order, and then End.
 class OnlineSoftmax {
  public:
-  // The limits, a gap, the bits, a state for the step, and one for each panel of kSlots tasks.
+  // The limits, the bits, a state for the step, and one for each panel of kSlots tasks.
   __host_aicore__ inline static uint32_t Floats(uint32_t panels) {
-    return RoundUp((kSlots * panels + 1) * RowState::kFloats + 3 * kCoreRows, kBankCycleFloats);
+    return RoundUp((kSlots * panels + 1) * RowState::kFloats + 2 * kCoreRows, kBankCycleFloats);
   }
 
   __aicore__ inline OnlineSoftmax(const Tiling& tiling, AscendC::TPipe& pipe,
@@ -46,9 +46,8 @@ class OnlineSoftmax {
       : panels_(tiling.panels),
         scratch_(scratch),
         limits_(Reserve<TPosition::VECCALC, float>(pipe, Floats(panels_) * sizeof(float))),
-        steady_(limits_[2 * kCoreRows].ReinterpretCast<uint8_t>()),
-        choice_(steady_[kBlockBytes]),
-        later_(limits_[3 * kCoreRows]),
+        steady_(limits_[kCoreRows].ReinterpretCast<uint8_t>()),
+        later_(limits_[2 * kCoreRows]),
         state_(later_),
         step_(later_),
         compared_(pipe.AllocEventID<HardEvent::V_S>()) {
@@ -81,10 +80,12 @@ class OnlineSoftmax {
     if (first_) {
       AscendC::Maxs(shift, max, kLowestFloat, tile.rows);
     } else {
-      AscendC::Compare(choice_, max, limits_[row], AscendC::CMPMODE::LE, kCoreRows);
+      // Compare leaves both its bits and its lanes in registers, where Select takes them from.
+      const AscendC::BinaryRepeatParams dense;
+      AscendC::Compare(max, limits_[row], AscendC::CMPMODE::LE, uint64_t{tile.rows}, dense);
       VectorBarrier();
-      AscendC::Select(shift, choice_, state_.shift[row], max, AscendC::SELMODE::VSEL_CMPMASK_SPR,
-                      tile.rows);
+      AscendC::Select<float, AscendC::SELMODE::VSEL_CMPMASK_SPR>(shift, state_.shift[row], max, 1,
+                                                                 dense);
     }
     VectorBarrier();
     if (!first_ && row + tile.rows == rows_) {  // Early, so that End need not wait for the weights.
@@ -153,9 +154,9 @@ class OnlineSoftmax {
   uint32_t panels_;
   LocalTensor<float> scratch_;
   LocalTensor<float> limits_;  // How large each row's scores may be for its shift to stay.
-  Bits steady_, choice_;
-  RowState later_;         // Of a step alone, unless it is its panel's first.
-  RowState state_, step_;  // The panel's, and where this step writes.
+  Bits steady_;                // Whether each row's shift has stayed.
+  RowState later_;             // Of a step alone, unless it is its panel's first.
+  RowState state_, step_;      // The panel's, and where this step writes.
   AscendC::TEventID compared_;
   uint32_t rows_ = 0;
   bool first_ = true;

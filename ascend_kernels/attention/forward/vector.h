@@ -53,7 +53,6 @@ class VectorCore {
       results_.EndUse();
     } else if (Softmax(step, slot, mine)) {
       AwaitTotals(begun_by_panel_[step.panel]);
-      SpreadOverBlocks(scratch_, softmax_.Factors(), mine.count);
       MultiplyTotal(step, mine, Destination::kTotal);
     }
     ProbabilitiesReady(slot).Signal<PIPE_MTE3>();
@@ -61,12 +60,10 @@ class VectorCore {
   }
 
   __aicore__ inline void End(const Step& step, uint32_t) {
-    const Rows mine = Mine(step);
-    const bool finishes = step.last && mine.count > 0;
-    if (finishes) finisher_.Finish(step, mine, State(step), scratch_, Seen());
     AwaitTotals(step.last ? ended_ + 1 : ended_);  // The steps before this one have long ended.
     ++ended_;
-    if (!finishes) return;
+    const Rows mine = Mine(step);
+    if (!step.last || mine.count == 0) return;
     MultiplyTotal(step, mine,
                   step.task->sequence.splits > 1 ? Destination::kPartial : Destination::kOut);
   }
@@ -171,7 +168,7 @@ class VectorCore {
     }
   }
 
-  // Multiplies each row by its block in the scratch.
+  // Rescales the total in place, or finishes the panel. A row's factor is a block of the scratch.
   __aicore__ inline void MultiplyTotal(const Step& step, const Rows& mine, Destination to) {
     const uint32_t pitch = t_.value_pitch;
     const uint32_t most = t_.tile_floats / pitch / (to == Destination::kOut ? 1 : 2);
@@ -183,6 +180,11 @@ class VectorCore {
             ? total
             : ArrayAt<float>(t_.partial_out)[(PartialRow(t_, step) + mine.first) * pitch];
     Fetch(total, all, 0, most);
+    if (to == Destination::kTotal) {
+      SpreadOverBlocks(scratch_, softmax_.Factors(), mine.count);
+    } else {
+      finisher_.Finish(step, mine, State(step), scratch_, Seen());
+    }
     for (uint32_t row = 0; row < mine.count; row += most) {
       const uint32_t rows = Lesser(mine.count - row, most);
       Fetch(total, all, row + most, most);
