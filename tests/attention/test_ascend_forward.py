@@ -314,7 +314,7 @@ MUTANTS = {
     ),
     "a missing page is read": (
         "attention/sequence.h",
-        "page >= 0 && page < p.key_batch ? page : -1",
+        "page >= 0 && page < p_.key_batch ? page : -1",
         "page",
         lambda: check_bad_index("sim", "cpu", "block_table", (1, 9), WILD),
         violation("global-bounds"),
