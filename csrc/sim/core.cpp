@@ -192,7 +192,10 @@ void Core::Finish() const {
     FailUnlessWaived(flag.set_by, Rule::kFlag,
                      {NameOfFlag(event, flag.key % kEventIds), " is left set for the next kernel"});
   }
-  for (int pipe = PIPE_V; pipe < kPipes; ++pipe) {
+  // CATLASS's kernels destroy their TPipe at the start, and end with no barrier.
+  const auto kept = [](const auto& buffer) { return buffer.state == Allocator::State::kKept; };
+  const bool excused = std::any_of(allocator.buffers.begin(), allocator.buffers.end(), kept);
+  for (int pipe = PIPE_V; pipe < kPipes && !excused; ++pipe) {
     if (issued_[pipe] > awaited_[PIPE_S][pipe]) {
       FailUnlessWaived(log[issued_[pipe] - 1].call, Rule::kRace,
                        {"may still be running when the kernel ends; without a TPipe, end with "

@@ -148,3 +148,17 @@ def test_a_lone_kernel_with_a_product_needs_no_marker(tmp_path, position, cores)
     out = torch.zeros(3, 16, dtype=torch.int32)
     jit.load(tmp_path / "lone.asc", "Lone").launch(1, out, False)
     assert out[:cores, 0].sum() == out.sum() == cores
+
+
+@pytest.mark.parametrize(("both", "cores"), [("false", [1, 0, 0]), ("true", [1, 2, 2])])
+def test_an_unmarked_template_gets_the_cores_that_its_instance_uses(tmp_path, both, cores):
+    (tmp_path / "lone.asc").write_text("""#include "kernel_operator.h"
+        template <bool kBoth> __global__ __aicore__ void Lone(__gm__ int32_t* out, bool run) {
+          AscendC::LocalTensor<half> a;
+          if ASCEND_IS_AIC { if (run) Mmad(a.ReinterpretCast<float>(), a, a, {}); }
+          else if constexpr (kBoth) { if (run) Abs(a, a, 16); }
+          out[16 * (ASCEND_IS_AIC ? 0 : 1 + AscendC::GetBlockIdx())] = g_coreType;
+        }""")
+    out = torch.zeros(3, 16, dtype=torch.int32)
+    jit.load(tmp_path / "lone.asc", f"Lone<{both}>").launch(1, out, False)
+    assert out[:, 0].tolist() == cores

@@ -92,7 +92,7 @@ class _Build:
         self._compiler = _compiler()
         self._library = library.find(source)
         self._warnings: list[str] = []
-        self._texts: dict[_Place, str] = {}  # The first has the entry points.
+        self._texts: dict[_Place, str] = {}  # Only the first one's symbols stay global.
         self._kinds: set[Kind | None] = set()
         self._choose_places()
 
@@ -142,7 +142,6 @@ class _Build:
             else:
                 needed = any(kind and kind.cubes for kind in kinds)
                 needed |= None in kinds and (_Place.VECTOR not in texts or _names_a_product(text))
-            # Each kernel's entry point is in the first text, so all must be defined there.
             if needed:
                 texts[place] = text
             complete = wanted is not None and defined.keys() >= set(wanted)
@@ -167,7 +166,6 @@ class _Build:
         command += [f"-D{macro}" for macro in macros]
         command += source._replace(include_dirs=tuple(own)).flags
         command += [word for folder in system for word in ("-isystem", str(folder))]
-        is_first = not self._texts
         lines = [
             "#include <model/compiler.h>",
             # The version is for the cache, which cannot see through a wrapper such as ccache.
@@ -177,7 +175,8 @@ class _Build:
             tiling.prologue(source, own, (self._wanted or [""])[0]),
             source.directive,
             '#line 1 "the entry points"\n#include <kernel_operator.h>\n#include <jit/parameters.h>',
-            self._epilogue if is_first else "",
+            # Each kind of core needs the entry points, which instantiate a kernel's template.
+            self._epilogue if self._wanted is not None or place is _Place.HOST else "",
         ]
         warnings: list[str] = []
         text = self._run([*command, "-x", "c++", "-"], "\n".join(lines), warnings)

@@ -137,6 +137,8 @@ class _Translation:
         first = _FIRST.search(source)
         start = source.rfind("\n", 0, first.start()) + 1 if first else len(source)
         self._source, self._only, self._tiling_key = source, only, tiling_key
+        # On the virtual card one build serves both kinds of core.
+        self._per_core = "kCoreType" in source
         self._tokens = [m for m in _TOKEN.finditer(source, start) if not m["directive"]]
         self._words = [*(token[0] for token in self._tokens), ""]  # Also at index -1.
         self._changed: dict[int, str] = {}
@@ -152,6 +154,12 @@ class _Translation:
                 self._blank(at, last)
                 if kind is None:
                     self._changed[at] = "__mix__takes_only_0_1_or_1_0_or_1_1_or_1_2"
+            elif not self._per_core and self._words[at : at + 3] == [
+                "constexpr",
+                "(",
+                "g_coreType",
+            ]:
+                self._blank(at, at)
 
     def text(self) -> str:
         parts, end = [], 0
@@ -219,7 +227,7 @@ class _Translation:
         )
         if self._only is not None and name not in self._only:
             self._blank(body + 1, end - 1)
-        deduced = f"{_SIM}ascend_sim_deduced_type" if "kCoreType" in self._source else VECTOR
+        deduced = f"{_SIM}ascend_sim_deduced_type" if self._per_core else VECTOR
         self._changed[end] = (
             f"}} }}; {_SIM}StartKernel<ascend_ops_body>({{__func__, ascend_ops_site}}, "
             f"{kind or deduced}, {_SIM}kStrict{arguments}); }}"

@@ -49,16 +49,18 @@ inline void dcci(const volatile void* address, uint64_t lines, uint64_t = CACHEL
 inline void dc_preload(const void*, int64_t) {}
 inline void icache_preload(int64_t) {}
 
-// With two types, so that a kernel's own min and max, and std's, come first.
-template <typename T, typename U,
-          typename = std::enable_if_t<std::is_arithmetic_v<T> && std::is_arithmetic_v<U>>>
-constexpr std::common_type_t<T, U> min(T a, U b) {
+// The empty pack lets a kernel's own min and max, and std's, come first.
+template <typename T, typename U, typename... None,
+          typename = std::enable_if_t<std::is_arithmetic_v<T> && std::is_arithmetic_v<U> &&
+                                      !sizeof...(None)>>
+constexpr std::common_type_t<T, U> min(T a, U b, None...) {
   using Common = std::common_type_t<T, U>;
   return Common(b) < Common(a) ? b : a;
 }
-template <typename T, typename U,
-          typename = std::enable_if_t<std::is_arithmetic_v<T> && std::is_arithmetic_v<U>>>
-constexpr std::common_type_t<T, U> max(T a, U b) {
+template <typename T, typename U, typename... None,
+          typename = std::enable_if_t<std::is_arithmetic_v<T> && std::is_arithmetic_v<U> &&
+                                      !sizeof...(None)>>
+constexpr std::common_type_t<T, U> max(T a, U b, None...) {
   using Common = std::common_type_t<T, U>;
   return Common(a) < Common(b) ? b : a;
 }
