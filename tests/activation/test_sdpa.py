@@ -107,6 +107,32 @@ def test_dropout_drops_weights_and_is_replayed_by_a_checkpoint(device, dtype):
 
 
 @kernels
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("tokens", [8, 100, 200])  # Below, between and above the formula's sizes.
+def test_a_reentrant_checkpoint_drops_the_same_weights_twice(tokens, deterministic, device, dtype):
+    def function(q, v, bias):
+        return sdpa(q + 0, q, v, bias + 0, dropout_p=0.5)
+
+    q, v, bias = randn(*[(1, 4, tokens, 64)] * 2, (tokens, tokens), dtype=dtype, device=device)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        with activate():
+            out = checkpoint(function, q, v, bias, use_reentrant=True)
+            out.backward(out.detach())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    # The result is linear in v, so both are its squared norm.
+    expected, actual = ((a * b).float().sum().item() for a, b in ((out, out), (v, v.grad)))
+    assert actual == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.backends("cpu", "sim")
+def test_the_formulas_result_may_be_changed_in_place(dtype, any_size):
+    inputs = randn(Q[1:], KV[1:], KV[1:], dtype=dtype)
+    assert compare(lambda q, k, v: sdpa(q, k, v).add_(q), *inputs) == BOTH_PASSES
+
+
+@kernels
 @pytest.mark.parametrize("shape", [Q, Q[1:]])
 def test_follows_autocast(shape, device, any_size):
     def function(*qkv):

@@ -105,7 +105,12 @@ def _formula(*args: Any, **kwargs: Any) -> Any:
     out = (
         _attend(*args[:6], **kwargs) if _is_ours(*args) and _comes_from_sdpa(args, kwargs) else None
     )
-    return _torch_formula(*args, **kwargs) if out is None else (out, None)
+    if out is None:
+        return _torch_formula(*args, **kwargs)
+    # Our backward reads the result. The formula's does not, so a caller may change it in place.
+    if out.requires_grad:
+        return out.clone(memory_format=torch.contiguous_format), None
+    return out.contiguous(), None
 
 
 def _comes_from_sdpa(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -122,13 +127,14 @@ def _whole(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _on_npu(*args: Any, **kwargs: Any) -> Tensor | None:
-    return _attend(*args, **kwargs) if not args[0].is_cpu and _is_ours(*args) else None
+    out = _attend(*args, **kwargs) if not args[0].is_cpu and _is_ours(*args) else None
+    return None if out is None else out.contiguous()
 
 
 def _attend(*args: Any, **kwargs: Any) -> Tensor | None:
     """The whole function, with our derivatives."""
     try:
-        return flash_attention(*args, **kwargs).contiguous()
+        return flash_attention(*args, **kwargs)
     except _REFUSALS:
         return None
 
@@ -145,14 +151,16 @@ def _is_ours(
     """flash_attention takes some calls for which torch has to raise."""
     if query.is_nested or key.is_nested or min(query.dim(), key.dim(), value.dim()) < 2:
         return False
-    trains = query.requires_grad and torch.is_grad_enabled()
+    # A reentrant checkpoint runs without gradients and then with them. Both runs must drop the
+    # same weights, so with dropout the choice may not depend on what needs a gradient.
+    trains = dropout_p > 0 or (query.requires_grad and torch.is_grad_enabled())
     if not is_ours(query, key, value, TRAINED_FORMULA if trains else FORMULA) or _needs_torch():
         return False
     tensors = (query, key, value) if mask is None else (query, key, value, mask)
     return (
         all(private.is_plain(tensor) and tensor.numel() != 0 for tensor in tensors)
         and key.shape[:-2] == value.shape[:-2]
-        and (mask is None or (not is_causal and _takes_mask(mask, query)))
+        and (mask is None or (not is_causal and _takes_mask(mask, query, dropout_p)))
     )
 
 
@@ -167,7 +175,8 @@ def _needs_torch() -> bool:
     )
 
 
-def _takes_mask(mask: Tensor, query: Tensor) -> bool:
-    if mask.requires_grad and torch.are_deterministic_algorithms_enabled():
+def _takes_mask(mask: Tensor, query: Tensor, dropout_p: float) -> bool:
+    may_be_learned = mask.requires_grad or (dropout_p > 0 and mask.is_floating_point())
+    if may_be_learned and torch.are_deterministic_algorithms_enabled():
         return mask.dtype in (torch.float32, query.dtype) and backend_for(query) == "cpu"
     return mask.dtype in (torch.bool, torch.float32, query.dtype)
