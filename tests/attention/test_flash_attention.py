@@ -189,6 +189,11 @@ def test_hidden_keys_may_hold_anything(device, dtype, garbage):
     check(with_garbage, [*qkv(dtype=dtype), torch.arange(13) != 2], device, is_causal=True)
 
 
+def test_a_window_may_be_a_tensor():
+    inputs = qkv()
+    assert_matches(with_lse(*inputs, window=torch.tensor([2, 1])), oracle(*inputs, window=(2, 1)))
+
+
 @pytest.mark.usefixtures("small_tiles")
 def test_a_nan_key_spoils_exactly_the_rows_that_see_it(device, dtype):
     q, k, v = qkv(dtype=dtype, device=device)

@@ -138,6 +138,17 @@ def test_a_write_to_what_the_mask_captured_is_an_error():
         out.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore::torch_ascend_ops.SlowPathWarning")
+@pytest.mark.parametrize(
+    "score_mod",
+    [lambda s, b, h, q, kv: s if q > kv else -s, lambda s, *_: s + torch.rand_like(s)],
+    ids=["a branch", "random numbers"],
+)
+def test_what_no_mod_can_do_is_explained(score_mod):
+    with pytest.raises(RuntimeError, match="neither read them in Python nor draw random numbers"):
+        flex_attention(*qkv(), score_mod)
+
+
 def test_a_mod_is_called_once():
     calls, inputs = [], [t.requires_grad_() for t in qkv(300, 300)]
     flex_attention(*inputs, lambda s, *_: calls.append(1) or s / 2).sum().backward()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.catalogue import CATALOGUE, causal
-from torch_ascend_ops import SlowPathWarning, flex_attention
+from torch_ascend_ops import SlowPathWarning, flash_attention, flex_attention
 
 from .problems import assert_within_bounds, results
 from .variants import check_variant, dense_variant, kernel_dtype, random_variant
@@ -66,12 +66,15 @@ OF_A_SCORE = {
     "powers": lambda s: 2 ** (s / 2) + (s * s + 1) ** -1.3 + s**3 / 9 + (s * s + 2).rsqrt(),
     "logarithms": lambda s: (s * s).log1p() + (s.abs() + 1).log2() - (s / 4).expm1(),
     "reflected": lambda s: 1 - s + 2 / (3 + s.square()) + torch.sub(s, s.tanh(), alpha=2),
+    "near zero": lambda s: 1e6 * ((s * 1e-6).log1p() + (s * 1e-6).expm1()) / 2,
+    "softplus's tail": lambda s: F.softplus(s - 20).log() + 20,
     "far": lambda s: 1e4 * torch.tanh(s / 1e4) + torch.sigmoid(s * 200) * 0,
     "filled": lambda s: torch.where(s > 99, torch.full_like(s, -math.inf), s + s.new_tensor(1.0)),
     "detached": lambda s: s * s.detach().sigmoid(),
 }
 OF_INDICES = {
     "division": lambda q, kv: (q - 3 * kv) // 7 + (q * kv) % 5 + (q - 2 * kv) % -3,
+    "a number divided": lambda q, kv: 100 // (q + kv + 1) + 50 % (q + kv + 1),
     "truncation": lambda q, kv: (
         torch.div(q - 2 * kv, 3, rounding_mode="trunc") + (q - 2 * kv).fmod(4)
     ),
@@ -184,6 +187,43 @@ def test_a_hidden_score_has_no_effect(check, name):
         return lambda s, b, h, q, kv: UNDEFINED_WHERE_HIDDEN[name](s, w[h], q - kv), causal
 
     check(mods, {"w": torch.randn(2)})
+
+
+@pytest.mark.filterwarnings("ignore::torch_ascend_ops.SlowPathWarning")
+def test_a_hidden_score_has_no_effect_on_a_mod_for_tiles_in_the_loop():
+    def attend(given):
+        q, k, v, w = given.values()
+        return flash_attention(
+            q,
+            k,
+            v,
+            is_causal=True,
+            score_mod=lambda s, i, j: s.sin() * w / (i - j + 1),
+            return_lse=True,
+        )
+
+    def dense(given):
+        q, k, v, w = given.values()
+        return dense_variant(q, k, v, lambda s, b, h, i, j: s.sin() * w / (i - j + 1), causal)
+
+    inputs = {name: torch.randn(1, 2, 9, 16) for name in "qkv"} | {"w": torch.tensor(0.7)}
+    doubles = {name: tensor.double() for name, tensor in inputs.items()}
+    actual, exact = results(attend, inputs, list(inputs)), results(dense, doubles, list(inputs))
+    assert_within_bounds(actual, exact, {}, torch.float32, "sin")
+
+
+@pytest.mark.kernels
+def test_float64_timestamps_keep_their_differences(check, device):
+    if str(device) != "cpu":
+        pytest.skip("a card has no float64")
+
+    def mods(time):
+        def score_mod(s, b, h, q, kv):
+            return s - (time[q] - time[kv]) / 4 + (-time[kv] + time[q]).tanh()
+
+        return score_mod, lambda b, h, q, kv: time[kv] <= time[q]
+
+    check(mods, {"time": 1.7e9 + torch.randperm(45).double() / 8})
 
 
 def test_a_16_bit_tables_gradient_is_summed_in_float32(device, backend):

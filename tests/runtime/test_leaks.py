@@ -92,6 +92,10 @@ CASES = {
         *QKV,
         (),
     ),
+    "flash_attention with a score_mod that cannot be traced": (
+        lambda *qkv: ops.flash_attention(*qkv, score_mod=lambda s, i, j: s.sin().mT.mT),
+        *QKV,
+    ),
     "flash_attention with a score_mod that mixes scores": (
         lambda *qkv: ops.flash_attention(*qkv, score_mod=lambda s, i, j: s + s.flip(-3)),
         *QKV,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from ..program.hoisting import BOTH, Known, for_each_score
 from ..program.lookups import IndexByTensors
 from ..program.registers import Unsupported
 from ..program.replay import Replayed
-from ..program.stand_ins import StandInsFirst, Untraceable
+from ..program.stand_ins import StandInsFirst
 from ..program.tracer import Evaluator, Tracer
 from ..reference import loop, strips
 from ..reference.variant import only_where
@@ -62,16 +62,38 @@ def attend_eagerly(p: Problem, mods: Mods) -> tuple[Tensor, Tensor]:
             warn_of_slow_path(backend_for(p.query), str(cause))
         else:
             return fused_attention(p)
-        try:
-            return _by_loop(p, mods, traceable=True)
-        except Untraceable:
-            pass
-        return _by_loop(p, mods, traceable=False)
+        with _explaining_vmap(mods):
+            with contextlib.suppress(Unsupported):
+                return _by_loop(p, mods, traceable=True, elementwise=True)
+            if mods.leading is not None:
+                with contextlib.suppress(Unsupported):
+                    return _by_loop(p, mods, traceable=True)
+            return _by_loop(p, mods)
+
+
+@contextlib.contextmanager
+def _explaining_vmap(mods: Mods) -> Iterator[None]:
+    """The loop maps a mod for one score over a tile, but its author knows of no vmap."""
+    try:
+        yield
+    except RuntimeError as error:
+        if mods.leading is not None or not str(error).startswith("vmap:"):
+            raise
+        raise RuntimeError(
+            f"{mods.op}: a mod's arguments are tensors that stand for all scores at once, so it "
+            "can neither read them in Python nor draw random numbers. Write torch.where for if, & "
+            "and | for and and or, torch's functions for max and math's, and a tensor for a list. "
+            f"torch said: {error}"
+        ) from error
+
+
+def _shape_of_scores(p: Problem, mods: Mods) -> tuple[int, ...]:
+    leading = p.query.shape[:2] if mods.leading is None else mods.leading
+    return *leading, p.query.shape[2], p.slots()
 
 
 def _with_program(p: Problem, mods: Mods) -> Problem:
-    query, per_score = p.query, mods.leading is None
-    shape = *(query.shape[:2] if mods.leading is None else mods.leading), query.shape[2], p.slots()
+    query, per_score, shape = p.query, mods.leading is None, _shape_of_scores(p, mods)
     tracer = Tracer(shape, query.device, compute_dtype(query.dtype), per_score)
 
     def indices() -> list[Tensor]:
@@ -103,22 +125,29 @@ def _with_program(p: Problem, mods: Mods) -> Problem:
     return p.replace(program=program.text(), captured=captured)
 
 
-def _by_loop(p: Problem, mods: Mods, traceable: bool) -> tuple[Tensor, Tensor]:
-    """Autograd follows the loop. Where it can, it keeps no tile, and replays the mods instead."""
+def _by_loop(
+    p: Problem, mods: Mods, traceable: bool = False, elementwise: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Autograd follows the loop. Where it can, it keeps no tile, and replays the mods instead.
+
+    An elementwise mod runs on stand-ins, which keep a hidden score's NaN out of the gradients.
+    """
     followed = private.transform_active() or private.dual_level_active()
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     replays = traceable and torch.is_grad_enabled() and not (followed or traced)
     query, backend, evaluator = p.query, backend_for(p.query), None
     tensors, options = p[:5], p[5:]
-    if traceable and mods.leading is None:
-        evaluator = Evaluator(query.shape, query.device, compute_dtype(query.dtype), True)
+    if elementwise:
+        shape, dtype = _shape_of_scores(p, mods), compute_dtype(query.dtype)
+        evaluator = Evaluator(shape, query.device, dtype, mods.leading is None)
 
     def run(strip: strips.Strip) -> Any:
         each = {cols.start: _replayed(mods) if replays else mods for cols in strip.tiles}
         attend = functools.partial(_attend_strip, options, backend, each, evaluator, strip)
-        if replays:
-            return checkpoint(attend, *tensors, use_reentrant=False)
-        return attend(*tensors)
+        result = checkpoint(attend, *tensors, use_reentrant=False) if replays else attend(*tensors)
+        if result is None:
+            raise Unsupported("the loop cannot run the mod in this way")
+        return result
 
     cut = [strips.whole(p)] if mods.fixed_shape else strips.cut(p, mods.leading is None)
     out, lse = loop.attend_strips(p, cut, run)
@@ -133,14 +162,18 @@ def _attend_strip(
     strip: strips.Strip,
     *tensors: Any,
 ) -> Any:
-    """The tensors come as arguments, so that an outer checkpoint can free them."""
+    """The tensors come as arguments, so that an outer checkpoint can free them.
+
+    None if the mods cannot be followed: an exception that leaves a checkpoint holds its tensors.
+    """
     p = Problem(*tensors, *options)
 
     def variant(strip: strips.Strip, cols: slice) -> _Called:
         return _Called(p, mods[cols.start], evaluator, (*strip.queries(p), cols))
 
-    with choose(backend), without_autocast(p.query):
+    with choose(backend), without_autocast(p.query), contextlib.suppress(Unsupported):
         return loop.attend_strip(p, variant, True, strip)
+    return None
 
 
 def _replayed(mods: Mods) -> Mods:
@@ -176,8 +209,13 @@ class _Called:
             result = self._for_each_score(mod, lambda x: _checked_score(op, x, ()), tile)
             return result.to(scores.dtype).expand(scores.shape)
         tile = tile.reshape(*leading, *scores.shape[2:])
-        result = mod(tile, self.indices[2][0, 0] + q_offset, self.indices[3][0, 0].clone())
-        return _checked_score(op, result, tile.shape).to(scores.dtype).reshape(scores.shape)
+        args = [tile, self.indices[2][0, 0] + q_offset, self.indices[3][0, 0].clone()]
+        if (evaluator := self.evaluator) is not None:
+            args = [evaluator.stand_in(Known(evaluator.padded(t), BOTH), t.shape) for t in args]
+        result = _checked_score(op, mod(*args), tile.shape)
+        if evaluator is not None:
+            result = evaluator.value_of(result).tensor.expand(tile.shape)
+        return result.to(scores.dtype).reshape(scores.shape)
 
     def _for_each_score(
         self, mod: Any, checked: Callable[[Any], Tensor], *scores: Tensor

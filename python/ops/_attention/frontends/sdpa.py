@@ -155,6 +155,8 @@ def _check_score_mod(score_mod: Any) -> None:
 
 def _read_window(window: Any, q_offset: int, is_causal: bool) -> tuple[int | None, int | None]:
     """The first and the last visible diagonal."""
+    if isinstance(window, Tensor):
+        window = window.tolist()
     if not isinstance(window, (tuple, list)):
         if (window := check_integer(_OP, "window", window)) < 1:
             raise ValueError(f"{_OP}: window must be at least 1, got {window}")

@@ -156,11 +156,25 @@ def _shift(other: Any) -> int:
     return 1 << other
 
 
+def _corrected(rough: Term, where: Term, error: Term) -> Term:
+    """Restores digits that `rough` lost. Its derivative is right as it is."""
+    return rough + where.where(error, 0).unary("detach")
+
+
+def _log1p(input: Term) -> Term:
+    rounded = input + 1.0
+    return _corrected(rounded.unary("log"), abs(input) < 0.5, input - (rounded - 1.0))
+
+
+def _expm1(input: Term) -> Term:
+    x = input.to(FLOAT)
+    rough, series = x.unary("exp") - 1, x * (x * (x * (1 / 6) + 0.5) + 1)
+    return _corrected(rough, abs(x) < 2**-6, series - rough)
+
+
 def _softplus(input: Term, beta: float = 1.0, threshold: float = 20.0) -> Term:
     x = input * float(beta)
-    return (x > threshold).where(
-        input, (_clamp(x, max=threshold).unary("exp") + 1).unary("log") / beta
-    )
+    return (x > threshold).where(input, _log1p(_clamp(x, max=threshold).unary("exp")) / beta)
 
 
 def _gelu(input: Term, approximate: str = "none") -> Term:
@@ -196,7 +210,9 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "div": _div,
     "rdiv": lambda input, other: _term(other, input) / input,
     "floor_divide": lambda input, other: _div(input, other, rounding_mode="floor"),
+    "rfloordiv": lambda input, other: _div(_term(other, input), input, rounding_mode="floor"),
     "remainder": _remainder,
+    "rmod": lambda input, other: _remainder(_term(other, input), input),
     "fmod": lambda input, other: _remainder(input, other, "trunc"),
     "pow": _pow,
     "rpow": lambda input, other: _pow(_term(other, input), input),
@@ -210,10 +226,10 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "reciprocal": lambda input: power(input, -1),
     "rsqrt": lambda input: power(input, -0.5),
     "exp2": lambda input: (input * math.log(2)).unary("exp"),
-    "expm1": lambda input: input.unary("exp") - 1,
+    "expm1": _expm1,
     "log2": lambda input: input.unary("log") * (1 / math.log(2)),
     "log10": lambda input: input.unary("log") * (1 / math.log(10)),
-    "log1p": lambda input: (input + 1.0).unary("log"),
+    "log1p": _log1p,
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min),
     "clamp_max": lambda input, max: _clamp(input, max=max),

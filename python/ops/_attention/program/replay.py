@@ -33,10 +33,12 @@ class Replayed(TorchFunctionMode):
         if self._mod is None:
             return self._replay(list(args))
         mod, self._mod, self._watch, self._seen = self._mod, None, AutogradWatch(), list(args)
-        with self:
-            result = mod(*args)
-        self._result = replaced(Tensor, self._reference, result)
-        self._seen = []
+        try:
+            with self:
+                result = mod(*args)
+            self._result = replaced(Tensor, self._reference, result)
+        finally:
+            self._seen = []  # Their graph holds this object, in a cycle that is never freed.
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -15,6 +15,7 @@ from .hoisting import found
 from .registers import Unsupported
 
 _DESCRIBING = {"get", "dim", "numel", "len", "hash", "is_floating_point", "is_complex"}
+_VIEWING = {"T", "mT", "H", "mH", "imag", "data"}
 _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 _READING = {"item", "tolist", "numpy", "array", "index", "iter", "setitem"}
 
@@ -51,6 +52,9 @@ class StandIn(Tensor):
             return args[0].sizes if axis is None else args[0].sizes[axis]
         if name in ("repr", "format"):
             return f"a stand-in of {args[0].dtype} and shape {list(args[0].sizes)}"
+        if name == "get" and (field := getattr(func.__self__, "__name__", "")) in _VIEWING:
+            # Said before it dispatches: a selective checkpoint cannot repeat an op that raised.
+            raise Untraceable(f"reads .{field} of a score or an index")
         if name in _DESCRIBING:
             return super().__torch_function__(func, (cls,), args, kwargs)
         if (spelling.startswith("__") and name in ("bool", "int", "float")) or name in _READING:

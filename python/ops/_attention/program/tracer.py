@@ -80,6 +80,8 @@ class Tracer(Values):
                 if elementwise:
                     hoisting.describe_integer(known, name, args, kwargs)
                 return self.stand_in(known, known.tensor.shape[self.rank :] or shape)
+        if name in FUNCTIONS and not scalars:
+            raise lacking(f"{name} on rows of numbers")
         if not (elementwise and name in FUNCTIONS):
             raise lacking(str(func) if _is_custom(func) else name)
         return self.stand_in(self._recorded(name, args, kwargs), shape)
@@ -122,6 +124,8 @@ class Tracer(Values):
         integers = all(isinstance(x, Known) and not x.tensor.is_floating_point() for x in args)
         if name in COMPARISONS and not kwargs and integers and any(map(is_wide, args)):
             return self.compared_in_words(name, *args)
+        if name in ("add", "sub", *COMPARISONS) and not kwargs and self._would_round(args):
+            return self.combined_in_halves(name, *args)
         values = found((Known, Term), args, kwargs)
         args, kwargs = replaced((Known, torch.SymInt, torch.SymFloat), self.term, (args, kwargs))
         if args and not isinstance(args[0], Term):
@@ -134,6 +138,11 @@ class Tracer(Values):
         if term.type == INT32 and all(map(_is_narrow, values)):
             raise lacking("arithmetic on integers of 8 or 16 bits")
         return term
+
+    def _would_round(self, args: Any) -> bool:
+        """Whether torch would combine these hoisted values in float64, and the kernels not."""
+        dtypes = [x.tensor.dtype for x in args if isinstance(x, Known)]
+        return len(dtypes) == 2 and torch.float64 in dtypes and self.dtype is not torch.float64
 
     def _converted(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         empty_args, empty_kwargs = replaced(StandIn, self._empty_like, (args, kwargs))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._runtime.checks import widen
 from . import ai_cores, hoisting
-from .functions import FUNCTIONS, lacking, type_of
+from .functions import COMPARISONS, FUNCTIONS, lacking, type_of
 from .graph import BOOL, FLOAT, INT32, INT64, READS, Graph, Program, Term
 from .hoisting import BOTH, DIAGONAL, INT32_MAX, KEY, NEITHER, QUERY, Known
 from .stand_ins import StandIn
@@ -136,11 +136,30 @@ class Values:
             return compare(*(self._word(x, x.tensor.clamp(-INT32_MAX, INT32_MAX)) for x in (a, b)))
         halves = zip(ai_cores.words(a.tensor), ai_cores.words(b.tensor), strict=True)
         high, low = [list(map(self._word, (a, b), tensors)) for tensors in halves]
-        tied = high[0].binary("eq", high[1])
-        return tied & compare(*low) if name == "eq" else tied.where(compare(*low), compare(*high))
+        return _compared_in_turn(name, high, low)
+
+    def combined_in_halves(self, name: str, a: Known, b: Known) -> Term:
+        """Adds, subtracts or compares float64 values, each as the sum of two float32s.
+
+        Timestamps and long cumulative sums differ only in digits that one float32 would lose.
+        """
+        high, low = [], []
+        for x in (a, b):
+            rounded = x.tensor.float()
+            rest = (x.tensor.double() - rounded).detach().nan_to_num(0, 0, 0).float()
+            high.append(self.term(Known(rounded, x.along)))
+            low.append(self.term(Known(rest, x.along)))
+        if name in COMPARISONS:
+            return _compared_in_turn(name, high, low)
+        return FUNCTIONS[name](*high) + FUNCTIONS[name](*low)
 
     def _word(self, like: Known, tensor: Tensor) -> Term:
         return self.term(Known(tensor.int(), like.along))
 
     def padded(self, tensor: Tensor) -> Tensor:
         return tensor[(None,) * (self.rank - tensor.dim())]
+
+
+def _compared_in_turn(name: str, high: Sequence[Term], low: Sequence[Term]) -> Term:
+    compare, tied = FUNCTIONS[name], high[0].binary("eq", high[1])
+    return tied & compare(*low) if name == "eq" else tied.where(compare(*low), compare(*high))
