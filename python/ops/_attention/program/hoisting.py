@@ -157,7 +157,7 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, used: Tensor) -> tuple[Tensor, None]:
-        unused = (used == 0)[(..., *[None] * (grad.dim() - ctx.axes))]
+        unused = (used == 0).reshape((*used.shape, *[1] * (grad.dim() - ctx.axes)))
         return grad.masked_fill(unused & grad.isnan(), 0), None
 
     @staticmethod
