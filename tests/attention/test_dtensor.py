@@ -185,6 +185,15 @@ def tensor_parallel(mesh):
     assert_matches(map(whole, with_gradients([parallel(x)], list(parallel.parameters()))), expected)
 
 
+def activated(mesh):
+    def attention(*tensors):
+        return [torch.nn.functional.scaled_dot_product_attention(*tensors, enable_gqa=True)]
+
+    tensors = [*qkv(kv_heads=2), torch.randn(4, 11, 13)]
+    with ops.activate():
+        compare(mesh, attention, tensors, [HEADS] * 3 + [None], lambda *t: grouped_oracle(*t)[:1])
+
+
 def compiled(mesh):
     function = torch.compile(biased, backend="aot_eager", fullgraph=True)
     compare(mesh, function, [*qkv(), torch.randn(4, 13)], [HEADS] * 3 + [Shard(0)], biased)
@@ -225,7 +234,7 @@ def refusals(mesh):
 
 SCENARIOS = (
     *(placements, each_rank_does_its_share_alone, masks_and_sinks, dropout, flash_attn, variants),
-    *(tensor_parallel, compiled, a_shared_cache, two_axes, refusals),
+    *(tensor_parallel, activated, compiled, a_shared_cache, two_axes, refusals),
 )
 
 

@@ -20,7 +20,7 @@ from .._runtime.torch_private import add_to_cache_keys, has_values
 from .checks import OP, check_problem
 from .problem import Problem
 from .program.graph import parse
-from .program.hoisting import replaced
+from .program.hoisting import found, replaced
 from .reference.dropout import seeds_from_head
 
 BATCH, HEADS = 0, 1  # The axes of query that can be split.
@@ -136,8 +136,10 @@ class WholeTensors(TorchFunctionMode):
         return self._gathered[tensor]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = replaced(DTensor, self._whole, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        # A call on DTensors alone is left to them. Dynamo makes such calls to describe one.
+        if not all(isinstance(tensor, DTensor) for tensor in found(Tensor, args, kwargs)):
+            args, kwargs = replaced(DTensor, self._whole, (args, kwargs))
+        return func(*args, **kwargs or {})
 
 
 def attend_shards(attend: Callable[[Problem], Any], p: Problem) -> tuple[Any, ...]:

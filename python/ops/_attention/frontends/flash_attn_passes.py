@@ -44,7 +44,8 @@ def backward(
         shape = batch, tokens, heads, p.value.shape[3]
         check_shape(op, name, tensor, query, shape[skipped:], (query.dtype,))
     check_shape(op, "softmax_lse", lse, query, (batch, heads, tokens)[skipped:])
-    for name, target, tensor in zip(("dq", "dk", "dv"), targets, p[:3], strict=True):
+    inputs = query, p.key, p.value  # torch 2.7 cannot trace a slice of a named tuple.
+    for name, target, tensor in zip(("dq", "dk", "dv"), targets, inputs, strict=True):
         if target is not None:
             check_shape(op, name, target, query, tensor.transpose(1, 2).shape[skipped:])
     if dropout_p := check_number(op, "dropout_p", dropout_p):
@@ -57,7 +58,7 @@ def backward(
     with torch.no_grad():
         given = out.transpose(1, 2), lse, backend_report(None, out), grad_out.transpose(1, 2)
         grads = attention_backward(p, *given, None, False, False)
-        for target, grad in zip(targets, grads[:3], strict=True):
+        for target, grad in zip(targets, (grads.query, grads.key, grads.value), strict=True):
             if target is not None:
                 target.copy_(grad.transpose(1, 2).view(target.shape))
     return grads.delta.squeeze(0) if skipped else grads.delta

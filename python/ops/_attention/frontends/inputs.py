@@ -122,7 +122,7 @@ def _are_ready(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> b
 def as_batch(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """With four axes, for a tensor of the rank of `shape`, to whose batch axes it broadcasts."""
     if len(shape) <= 4:
-        return tensor[(None,) * (4 - len(shape))]
+        return _with_rank(tensor, 4)
     if all(size == 1 for size in tensor.shape[:-3]):
         return tensor.flatten(0, -4)
     return tensor.expand(*shape[:-3], -1, -1, -1).flatten(0, -4)
@@ -151,7 +151,7 @@ def _broadcast(
     """Gives all three one batch shape, and key and value the fewest heads that serve."""
     given = query, key, value
     rank = max(t.dim() for t in given)
-    query, key, value = (t[(None,) * (rank - t.dim())] for t in given)
+    query, key, value = (_with_rank(t, rank) for t in given)
     batch = [
         _common(sizes) for sizes in zip(*(t.shape[:-3] for t in (query, key, value)), strict=True)
     ]
@@ -173,6 +173,11 @@ def _broadcast(
         return tensor.expand(*batch, heads, -1, -1)
 
     return spread(query, q_heads), spread(key, kv_heads), spread(value, kv_heads)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    missing = rank - tensor.dim()  # In torch 2.7 a DTensor cannot be indexed by ().
+    return tensor[(None,) * missing] if missing else tensor
 
 
 def _common(sizes: Sequence[int]) -> int:

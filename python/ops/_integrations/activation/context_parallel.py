@@ -1,6 +1,7 @@
 """torch's context_parallel, which has a ring only for its CUDA kernels.
 
 It gives scaled_dot_product_attention DTensors that are sharded by token, as ring_attention wants.
+The same hook sees the DTensors of tensor parallelism.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from ..._attention.frontends.ring import ring_attention
 from ..._runtime import torch_private as private
+from ..._runtime.checks import is_dtensor
 from .dispatcher import SUBCLASSES, hook
+from .sdpa import on_shards
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -25,9 +28,10 @@ def install(undo: ExitStack) -> None:
 
     def kernel(keys: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
         zigzag = private.context_parallel_balances(query)
-        if zigzag is None or query.device.type not in ("cpu", "npu"):
-            return torch_kernel.call_boxed(keys, query, *args, **kwargs)
-        return _around_the_ring(zigzag, query, *args, **kwargs)
+        if zigzag is not None and query.device.type in ("cpu", "npu"):
+            return _around_the_ring(zigzag, query, *args, **kwargs)
+        out = on_shards(query, *args, **kwargs) if is_dtensor(query) else None
+        return torch_kernel.call_boxed(keys, query, *args, **kwargs) if out is None else out
 
     hook(undo, _SDPA, kernel, SUBCLASSES)
 

@@ -23,7 +23,7 @@ from ..._runtime import torch_private as private
 from ..._runtime.backend import backend_for
 from ..._runtime.operator import backend_report
 from . import gate
-from .choice import FORMULA, FUSED, TRAINED_FORMULA, is_ours
+from .choice import FORMULA, FUSED, TRAINED_FORMULA, has_kernel, is_ours
 from .dispatcher import hook, hook_before_device, laid_out_like, with_strides
 
 _WHOLE = torch.ops.aten.scaled_dot_product_attention.default
@@ -129,6 +129,18 @@ def _whole(*args: Any, **kwargs: Any) -> Tensor:
 def _on_npu(*args: Any, **kwargs: Any) -> Tensor | None:
     out = _attend(*args, **kwargs) if not args[0].is_cpu and _is_ours(*args) else None
     return None if out is None else out.contiguous()
+
+
+def on_shards(*args: Any, **kwargs: Any) -> Tensor | None:
+    """For DTensors, whatever their size: torch has no sharding rule for its fused CPU op."""
+    query, key, value = args[:3]
+    mask, _, is_causal = (*args, *[None] * 3)[3:6]
+    if not query.dim() == key.dim() == value.dim() == 4 or _needs_torch():
+        return None
+    if mask is not None and (is_causal or not _takes_mask(mask, query)):
+        return None
+    served = has_kernel(backend_for(query), query.dtype, query.shape[3], value.shape[3])
+    return _attend(*args, **kwargs) if served else None
 
 
 def _attend(*args: Any, **kwargs: Any) -> Tensor | None:
