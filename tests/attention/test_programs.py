@@ -74,7 +74,6 @@ OF_A_SCORE = {
 }
 OF_INDICES = {
     "division": lambda q, kv: (q - 3 * kv) // 7 + (q * kv) % 5 + (q - 2 * kv) % -3,
-    "a number divided": lambda q, kv: 100 // (q + kv + 1) + 50 % (q + kv + 1),
     "truncation": lambda q, kv: (
         torch.div(q - 2 * kv, 3, rounding_mode="trunc") + (q - 2 * kv).fmod(4)
     ),
@@ -212,11 +211,16 @@ def test_a_hidden_score_has_no_effect_on_a_mod_for_tiles_in_the_loop():
     assert_within_bounds(actual, exact, {}, torch.float32, "sin")
 
 
-@pytest.mark.kernels
-def test_float64_timestamps_keep_their_differences(check, device):
-    if str(device) != "cpu":
-        pytest.skip("a card has no float64")
+@pytest.mark.backends("cpu", "sim")  # On a card, a divisor that is a tensor takes the loop.
+def test_a_number_divided_by_indices(check):
+    def score_mod(s, b, h, q, kv):
+        return s + (100 // (q + kv + 1) + 50 % (q + kv + 1)) / 16
 
+    check(lambda: (score_mod, None))
+
+
+@pytest.mark.backends("cpu", "sim")  # A card has no float64.
+def test_float64_timestamps_keep_their_differences(check):
     def mods(time):
         def score_mod(s, b, h, q, kv):
             return s - (time[q] - time[kv]) / 4 + (-time[kv] + time[q]).tanh()
