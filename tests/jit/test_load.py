@@ -162,3 +162,18 @@ def test_an_unmarked_template_gets_the_cores_that_its_instance_uses(tmp_path, bo
     out = torch.zeros(3, 16, dtype=torch.int32)
     jit.load(tmp_path / "lone.asc", f"Lone<{both}>").launch(1, out, False)
     assert out[:, 0].tolist() == cores
+
+
+@pytest.mark.parametrize(
+    ("line", "defines"), [("", {"T": "half", "M": 2}), ("#define T half\n#define M 2", {})]
+)
+def test_a_short_macro_leaves_the_models_templates_alone(tmp_path, line, defines):
+    (tmp_path / "short.asc").write_text(f"""#include "kernel_operator.h"
+        using namespace AscendC;
+        {line}
+        __global__ __vector__ void Short(__gm__ T* out, bfloat16_t n) {{
+          *out = M * ToFloat(n);
+        }}""")
+    out = torch.zeros(1, dtype=torch.half)
+    jit.load(tmp_path / "short.asc", "Short", defines=defines).launch(1, out, 3)
+    assert out == 6

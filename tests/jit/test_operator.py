@@ -1,5 +1,6 @@
 """Operator projects: tiling structs and keys, workspaces, lists, and the vendor's library."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -62,8 +63,18 @@ def test_a_wrong_field_is_named(shift, tiling, error, message):
         launch(shift, tiling)
 
 
-def test_a_plain_struct_needs_no_header():
-    kernel = jit.load(PROJECT / "op_kernel/plain.asc", "plain<1>", tiling_key=5)
+def test_a_define_sizes_an_array_of_the_host_header():
+    kernel = jit.load(
+        SHIFT, "shift", defines={"DTYPE_Y": "half", "PAIRS": 2}, tiling=HEADER, tiling_key=1
+    )
+    with pytest.raises(ValueError, match="6 elements in shifts, which holds 5"):
+        launch(kernel, {**TILING, "shifts": [1] * 6})
+
+
+def test_a_plain_struct_needs_no_header(tmp_path):
+    folder = tmp_path / "c++"  # Named as the standard library's is.
+    shutil.copytree(PROJECT / "op_kernel", folder)
+    kernel = jit.load(folder / "plain.asc", "plain<1>", tiling_key=5)
     ranges = [{"first": 0, "last": 0}, {"first": 0, "last": 100}]
     out = torch.zeros(1)
     kernel.launch(1, out, {"count": 3, "scale": 0.5, "ranges": ranges, "grid": [[0, 0], [20, 0]]})

@@ -48,6 +48,8 @@ _TYPE_CODES = {
     **{"uint32_t": 8, "int64_t": 9, "uint64_t": 10, "double": 11, "bool": 12, "bfloat16_t": 27},
     "int4b_t": 29,
 }
+# Not in the style of a macro, so no header is configured by it.
+_PLAIN_NAME = re.compile(r"[A-Z]\d?|(?!_)\w*[a-z]\w*")
 # The model's functions that show what an object file does.
 _PRODUCTS = re.compile(r"sim8Multiply")
 _VECTOR_WORK = re.compile(r"sim\w*Operand")
@@ -166,15 +168,23 @@ class _Build:
         command += [f"-D{macro}" for macro in macros]
         command += source._replace(include_dirs=tuple(own)).flags
         command += [word for folder in system for word in ("-isystem", str(folder))]
-        lines = [
+        plain = [name for name in source.macros if _PLAIN_NAME.fullmatch(name)]
+        ours = [
             "#include <model/compiler.h>",
             # The version is for the cache, which cannot see through a wrapper such as ccache.
             "static const char* const ascend_ops_compiler = __VERSION__;",
             "#ifdef __clang__\nstruct ascend_ops_is_clang;\n#endif",
             vendor.prologue if vendor else "",
+            "#include <kernel_operator_list_tensor_intf.h>" if plain else "",  # With all the rest.
+        ]
+        lines = [
+            *_without_macros(plain, ours),
             tiling.prologue(source, own, (self._wanted or [""])[0]),
             source.directive,
-            '#line 1 "the entry points"\n#include <kernel_operator.h>\n#include <jit/parameters.h>',
+            '#line 1 "the entry points"',
+            *_without_macros(  # The file may have defined T itself.
+                ["T", *plain], ["#include <kernel_operator.h>", "#include <jit/parameters.h>"]
+            ),
             # Each kind of core needs the entry points, which instantiate a kernel's template.
             self._epilogue if self._wanted is not None or place is _Place.HOST else "",
         ]
@@ -216,6 +226,15 @@ class _Build:
         return compile_with([program, *arguments], self._source)
 
 
+def _without_macros(names: Sequence[str], lines: Sequence[str]) -> list[str]:
+    """A user's macro such as T would rename the parameters of the templates in our headers."""
+    return [
+        *(f'#pragma push_macro("{name}")\n#undef {name}' for name in names),
+        *lines,
+        *(f'#pragma pop_macro("{name}")' for name in names),
+    ]
+
+
 def _shared_by_all(deduced: Kind) -> str:
     """What model/launch.h and model/framework.h declare."""
     return f"""extern "C" {{
@@ -233,7 +252,7 @@ def _names_a_product(text: str) -> bool:
 
 def _framework_macros(source: Source) -> list[str]:
     """The tiling key, and ORIG_DTYPE_X for each DTYPE_X, unless the user has defined them."""
-    given = dict(definition.split("=", 1) for definition in source.defines)
+    given = source.macros
     macros = {"TILING_KEY_VAR": f"{source.tiling_key}ULL"}
     for name, value in given.items():
         if name.startswith("DTYPE_") and value in _TYPE_CODES:

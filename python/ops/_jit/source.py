@@ -28,6 +28,11 @@ class Source(NamedTuple):
         return f"#include <{self.path}>" if '"' in str(self.path) else f'#include "{self.path}"'
 
     @property
+    def macros(self) -> dict[str, str]:
+        """The values of `defines`, by name."""
+        return dict(definition.split("=", 1) for definition in self.defines)
+
+    @property
     def flags(self) -> list[str]:
         folders = (*self.include_dirs, LIBRARIES / "include")
         return [*(f"-I{folder}" for folder in folders), *(f"-D{each}" for each in self.defines)]

@@ -7,7 +7,7 @@ arrays are read from its text, as CANN's own build does.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,9 +52,12 @@ class Declarations(NamedTuple):
         return next(filter(None, choices), None) or list(self.structs)[-1]
 
 
-def declarations(headers: Iterable[Path], folders: Sequence[Path] = ()) -> Declarations:
+def declarations(
+    headers: Iterable[Path], folders: Sequence[Path] = (), macros: Mapping[str, str] | None = None
+) -> Declarations:
     text = _with_includes(headers, folders, set())
     constants = {a or c: b or d for a, b, c, d in reversed(_CONSTANT.findall(text))}
+    constants |= macros or {}
 
     def expanded(size: str, outer: tuple[str, ...] = ()) -> str:
         def value(word: re.Match[str]) -> str:
@@ -93,7 +96,7 @@ def prologue(source: Source, folders: Sequence[Path], kernel: str) -> str:
     """The structs of the host header, and the one that is registered for the kernel and its key."""
     if source.tiling is None:
         return ""
-    found = declarations([source.tiling], folders)
+    found = declarations([source.tiling], folders, source.macros)
     if not found.structs:
         raise CompileError(
             f"{source.tiling} declares no struct with BEGIN_TILING_DATA_DEF; a kernel that uses "
@@ -137,7 +140,8 @@ def _field_names(text: str) -> list[str]:
     waiting = [word for found in _READ.findall(text) for word in _WORD.findall(found)]
     if not waiting:
         return []
-    own = "".join(part for file, _, part in translate.files(text) if "/c++/" not in file)
+    parts = translate.files(text)
+    own = "".join(part for file, is_system, part in parts if not (is_system and "/c++/" in file))
     own = re.sub(r'(?m)^#.*|"(?:\\.|[^"\\\n])*"', "", own)
     definitions: dict[str, list[int]] = {}
     for found in re.finditer(_DEFINITION, own):
