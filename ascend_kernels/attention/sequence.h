@@ -14,15 +14,15 @@ __aicore__ inline Range Overlap(const Range& a, const Range& b) {
   return {Greater(a.begin, b.begin), Lesser(a.end, b.end)};
 }
 
-enum class Standing : uint32_t {
-  kGood,
-  kBad,      // Its queries get NaN.
+enum class Bounds : uint32_t {
+  kValid,
+  kInvalid,  // Its queries get NaN.
   kOutside,  // Packed queries that belong to no sequence.
 };
 
-// Whatever its standing, its queries are in bounds. Only a good one has keys.
+// Its queries always lie within the tensor. It has keys only if its bounds are valid.
 struct Sequence {
-  Standing standing;
+  Bounds bounds;
   int64_t index;
   int64_t query_batch, first_query, queries;
   int64_t first_slot, keys;
@@ -50,13 +50,13 @@ class SequenceWalk {
         const int64_t begin = ReadIndex(p_.query_bounds, index_);
         const int64_t end = ReadIndex(p_.query_bounds, index_ + 1);
         if (begin < claimed_ || end < begin || end > p_.query_tokens) {
-          unclaimed_ = Standing::kBad;
+          unclaimed_ = Bounds::kInvalid;
           continue;
         }
         if (begin > claimed_) return Unclaimed(begin, sequence);
         sequence = WithKeys(0, begin, end - begin);
         claimed_ = end;
-        unclaimed_ = Standing::kOutside;
+        unclaimed_ = Bounds::kOutside;
       }
       ++index_;
       return true;
@@ -80,15 +80,15 @@ class SequenceWalk {
       end = ReadIndex(p_.key_bounds, index_ + 1);
     }
     if (begin < 0 || end < begin || end > slots) {
-      return {Standing::kBad, index_, batch, first, queries, 0, 0, 0};
+      return {Bounds::kInvalid, index_, batch, first, queries, 0, 0, 0};
     }
     const int64_t keys = end - begin, shift = p_.align_ends ? keys - queries : 0;
-    return {Standing::kGood, index_, batch, first, queries, begin, keys, shift};
+    return {Bounds::kValid, index_, batch, first, queries, begin, keys, shift};
   }
 
   const Problem& p_;
   int64_t index_ = 0, claimed_ = 0;
-  Standing unclaimed_ = Standing::kOutside;
+  Bounds unclaimed_ = Bounds::kOutside;
 };
 
 // Keys that are consecutive tokens of one batch entry of key and value.

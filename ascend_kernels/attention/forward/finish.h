@@ -42,7 +42,7 @@ class Finisher {
                                 const LocalTensor<int32_t>& seen) {
     constexpr uint32_t kColumn = kCoreRows * kBlockFloats;  // It lies behind the blocks.
     const Task& task = *step.task;
-    const bool sinks = p_.sinks && task.split == 0 && task.sequence.standing == Standing::kGood;
+    const bool sinks = p_.sinks && task.split == 0 && task.sequence.bounds == Bounds::kValid;
     const bool shifted = sinks || !step.first;
     if (shifted) ShiftToMaximum(step, mine, state, sinks, factors);
     if (IsBad(task)) {
@@ -109,7 +109,7 @@ class Finisher {
   // A split looks at its own pages only. Its NaN reaches the others in the merge.
   __aicore__ inline bool IsBad(const Task& task) {
     const Sequence& sequence = task.sequence;
-    if (sequence.standing != Standing::kGood) return sequence.standing == Standing::kBad;
+    if (sequence.bounds != Bounds::kValid) return sequence.bounds == Bounds::kInvalid;
     if (sequence.index != checked_sequence_ || task.split != checked_split_) {
       pages_exist_ = PagesExist(p_, sequence, task.keys);
       checked_sequence_ = sequence.index;

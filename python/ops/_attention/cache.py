@@ -67,6 +67,10 @@ class _Append(Operator):
     Call = Append
     differentiable = False
 
+    def __init__(self, op: Any) -> None:
+        super().__init__(op)
+        self.name = _OP  # Errors name the function that users call.
+
     def check(self, call: Append) -> None:
         """flash_attn_with_kvcache, the only caller, has already checked the shapes and types."""
 
