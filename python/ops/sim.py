@@ -47,7 +47,7 @@ class Lines(list[Line]):
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch on the host model. It starts with an empty L2 and has no launch cost."""
+    """One kernel launch on the host model. It starts with an empty L2."""
 
     kernel: str
     cores: int
