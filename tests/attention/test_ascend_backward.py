@@ -220,6 +220,13 @@ def test_the_deterministic_mode_adds_in_order(device, sequences):
     check_order_of_sums(device, sequences)
 
 
+def check_no_sum_is_unordered():
+    """Cores that race may happen to add in the right order, so the model counts the races."""
+    with sim.record() as launches:
+        check_order_of_sums("cpu", 2)
+    assert not any(launch.unordered_atomics for launch in launches), "expected a fixed order"
+
+
 @on_the_model
 def test_deterministic_bits_depend_neither_on_the_batch_nor_on_the_cores(backend):
     """The whole batch is dealt out by key head, and its first sequence alone by line."""
@@ -310,7 +317,7 @@ MUTANTS = {
         "attention/backward/plan.h",
         "if (!deterministic) return",
         "if (true) return",
-        lambda: check_order_of_sums("cpu", 2),
+        check_no_sum_is_unordered,
         WRONG_VALUE,
     ),
 }

@@ -13,9 +13,9 @@ from torch_ascend_ops._runtime import backend as backend_module
 @pytest.fixture(autouse=True)
 def default(monkeypatch):
     monkeypatch.delenv("TORCH_ASCEND_OPS_BACKEND", raising=False)
-    backend_module._default.cache_clear()
+    backend_module.default_backend.cache_clear()
     yield
-    backend_module._default.cache_clear()
+    backend_module.default_backend.cache_clear()
 
 
 def kernels(launches):

@@ -134,10 +134,10 @@ def _on_npu(*args: Any, **kwargs: Any) -> Tensor | None:
 def on_shards(*args: Any, **kwargs: Any) -> Tensor | None:
     """For DTensors, whatever their size: torch has no sharding rule for its fused CPU op."""
     query, key, value = args[:3]
-    mask, _, is_causal = (*args, *[None] * 3)[3:6]
+    mask, dropout_p, is_causal = (*args, *[None] * 3)[3:6]
     if not query.dim() == key.dim() == value.dim() == 4 or _needs_torch():
         return None
-    if mask is not None and (is_causal or not _takes_mask(mask, query)):
+    if mask is not None and (is_causal or not _takes_mask(mask, query, dropout_p or 0)):
         return None
     served = has_kernel(backend_for(query), query.dtype, query.shape[3], value.shape[3])
     return _attend(*args, **kwargs) if served else None
