@@ -45,10 +45,12 @@ def _small_op(op: str, layout: str, device: torch.device) -> Contest:
     return Contest(ours, {"torch": peer}, unchecked=["torch"] if op == "softmax step" else ())
 
 
-def _growing_cache(device: torch.device) -> Contest:
-    """A step of SmolLM2-135M's attention, as generation makes it."""
+def _growing_cache(cold: bool, device: torch.device) -> Contest:
+    """A step of SmolLM2-135M's attention. In a model, the weights evict the keys between steps."""
     query, (key, value) = torch.randn(1, 9, 1, 64), torch.randn(2, 1, 3, 300, 64)
-    caches = [(key[:, :, :n].clone(), value[:, :, :n].clone()) for n in range(100, 300)]
+    caches = [(key[:, :, :n], value[:, :, :n]) for n in range(100, 300)]
+    if cold:  # Together the copies outgrow the processor's caches.
+        caches = [(key.clone(), value.clone()) for key, value in caches]
     random.Random(0).shuffle(caches)  # So that every sample has the same mix of lengths.
     ours, peer = (
         _in_turn(
@@ -69,5 +71,13 @@ CASES = [
         for op in _OPS
         for layout in _INPUTS
     ),
-    Case("call attention, one token and 100 to 300 keys", _growing_cache, {"sdpa": 1}, ("cpu",)),
+    *(
+        Case(
+            f"call attention, one token and 100 to 300 {'cold' if cold else 'cached'} keys",
+            partial(_growing_cache, cold),
+            {"sdpa": 1},
+            ("cpu",),
+        )
+        for cold in (False, True)
+    ),
 ]

@@ -321,8 +321,8 @@ def _sample(
         while len(samples[order[0]]) < _MIN_ROUNDS or time.perf_counter() < deadline:
             for name in order:
                 repeats = int(_SAMPLE_SECONDS / warmed_up[name])
-                # An untimed call wins the caches back from whoever ran last.
-                samples[name].append(clock(name, repeats or 1, untimed=min(repeats, 1)))
+                # Untimed calls win back the caches, and wake the threads.
+                samples[name].append(clock(name, repeats or 1, untimed=repeats))
             order.reverse()
     finally:
         gc.enable()
