@@ -128,8 +128,8 @@ def test_a_reentrant_checkpoint_drops_the_same_weights_twice(tokens, determinist
 
 @pytest.mark.backends("cpu", "sim")
 def test_the_formulas_result_may_be_changed_in_place(dtype, any_size):
-    inputs = randn(Q[1:], KV[1:], KV[1:], dtype=dtype)
-    assert compare(lambda q, k, v: sdpa(q, k, v).add_(q), *inputs) == BOTH_PASSES
+    inputs = randn(Q, KV, (*KV[:3], 8), dtype=dtype)  # torch's fused op takes one width only.
+    assert compare(lambda q, k, v: sdpa(q, k, v).add_(q[..., :8]), *inputs) == BOTH_PASSES
 
 
 @kernels
@@ -214,7 +214,7 @@ def test_the_formula_can_be_asked_for_and_differentiated_twice(shape, any_size):
 def test_transforms_and_other_tensors(any_size):
     (x,) = randn(Q)
     compare(torch.vmap(lambda x: sdpa(x, x, x)), x)
-    compare(lambda x: torch.func.jvp(lambda x: sdpa(x, x, x), (x,), (x,)), x[0].detach())
+    compare(lambda x: torch.func.jvp(lambda x: sdpa(x, x, x[..., :8]), (x,), (x,)), x.detach())
     compare(torch.func.grad(lambda x: sdpa(x, x, x).square().sum()), x.detach())
     nested = torch.nested.nested_tensor(
         [x[0].transpose(0, 1), x[1, :, :5].transpose(0, 1)], layout=torch.jagged
@@ -228,7 +228,7 @@ def test_transforms_and_other_tensors(any_size):
 FAULTS = {
     "dtypes": lambda q, k: sdpa(q, k.double(), k),
     "widths": lambda q, k: sdpa(q, k[..., :8], k),
-    "lengths": lambda q, k: sdpa(q[0], k[0], k[0, :, :5]),
+    "lengths": lambda q, k: sdpa(q, k, k[:, :, :5, :8]),
     "heads": lambda q, k: sdpa(q, k[:, :2], k[:, :2]),
     "groups": lambda q, k: sdpa(q[0], k[0, :3], k[0, :3], enable_gqa=True),
     "one axis": lambda q, k: sdpa(*[q.flatten()] * 3),
