@@ -130,7 +130,7 @@ def test_warnings_reach_the_user_also_from_the_cache(compiler, tmp_path):
     (tmp_path / "k.asc").write_bytes(CARELESS)
     for _ in range(2):
         with pytest.warns(jit.CompileWarning) as caught:
-            jit.load(tmp_path / "k.asc", "Kernel", defines={"TILE": 128})
+            jit.load(tmp_path / "k.asc", "Kernel", defines={"TILE": 128, "DTYPE_Y": "half"})
         lines = [re.search(r"k\.asc:(\d+)", str(each.message))[1] for each in caught]
         assert sorted(lines) == ["2", "3", "5", "7"]
 

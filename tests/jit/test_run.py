@@ -47,6 +47,14 @@ def test_a_fault_that_the_program_ignores_still_fails_it(fault, status, message)
     assert re.search(message, line)
 
 
+def test_a_program_may_use_the_names_of_an_operators_type_codes(tmp_path):
+    (tmp_path / "names.cpp").write_text(
+        '#include "kernel_operator.h"\nenum { DT_UNDEFINED = 5 };\n'
+        "int main() { return DT_UNDEFINED; }\n"
+    )
+    assert run(tmp_path / "names.cpp").returncode == 5
+
+
 def test_it_needs_no_torch_and_shows_no_traceback(tmp_path):
     (tmp_path / "broken.asc").write_text("int main() {\n  return typo;\n}\n")
     done = run("-I", tmp_path, tmp_path / "broken.asc", start=["-X", "importtime", SCRIPT])

@@ -14,7 +14,8 @@ namespace ascend_ops::attention {
 constexpr uint32_t kLongestSkewedLine = kMaxTilePitch + kMaxTileFloats / kMaxTilePitch + 16;
 // A period of lines, and behind them one line of halves.
 constexpr uint32_t kSkewedFloats = kLongestSkewedLine * kBlockFloats;
-constexpr uint32_t kDiagonalWorkFloats = RoundUp(kSkewedFloats + kLongestSkewedLine / 2, kBankCycleFloats);
+constexpr uint32_t kDiagonalWorkFloats =
+    RoundUp(kSkewedFloats + kLongestSkewedLine / 2, kBankCycleFloats);
 
 template <typename T>
 __aicore__ inline void RepeatDensely(const LocalTensor<int32_t>& to,

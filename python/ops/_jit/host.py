@@ -48,6 +48,7 @@ _TYPE_CODES = {
     **{"uint32_t": 8, "int64_t": 9, "uint64_t": 10, "double": 11, "bool": 12, "bfloat16_t": 27},
     "int4b_t": 29,
 }
+_OPERATOR_MACROS = ("DTYPE_", "ORIG_DTYPE_", "FORMAT_")
 # Not in the style of a macro, so no header is configured by it.
 _PLAIN_NAME = re.compile(r"[A-Z]\d?|(?!_)\w*[a-z]\w*")
 # The model's functions that show what an object file does.
@@ -164,6 +165,9 @@ class _Build:
             system = [vendor.old_names, *system, *vendor.folders]
         macros = ["ASCEND_SIM_TRANSLATED", "__CCE__", "__NPU_ARCH__=2201", *place.value]
         macros += _framework_macros(source)
+        is_typed = any(name.startswith(_OPERATOR_MACROS) for name in source.macros)
+        if not is_typed and (self._wanted is None or Path(source.path).suffix == ".asc"):
+            macros.append("ASCEND_SIM_NO_OPERATOR")
         command = [*_FLAGS, "-Wcomment", "-Wundef", *_user_flags("CXXFLAGS"), "-E", f"-I{HEADERS}"]
         command += [f"-D{macro}" for macro in macros]
         command += source._replace(include_dirs=tuple(own)).flags

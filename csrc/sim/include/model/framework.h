@@ -4,6 +4,8 @@
 
 #include "model/tensor.h"
 
+// bisheng has these codes only when it builds an operator. Elsewhere the names are the user's.
+#ifndef ASCEND_SIM_NO_OPERATOR
 #define DT_FLOAT 0
 #define DT_FLOAT16 1
 #define DT_INT8 2
@@ -39,6 +41,7 @@
 #define FORMAT_FRACTAL_NZ 29
 #define FORMAT_NCDHW 30
 #define FORMAT_NDC1HWC0 32
+#endif
 
 #ifndef TILING_KEY_VAR
 #define TILING_KEY_VAR 0ULL
