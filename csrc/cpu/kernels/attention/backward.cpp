@@ -48,12 +48,12 @@ class Differentiator {
       : args_(args),
         p_(args.problem),
         products_(Products::For(p_.dtype)),
-        rules_(p_, rows, PanelLimits(p_, kPanelRows), arena),
-        sums_(args, rows, TileKeys(p_), most_keys, arena),
+        rules_(p_, rows, PanelLimits(kPanelRows), arena),
+        sums_(args, rows, kTileKeys, most_keys, arena),
         tile_(p_, arena),
         tile_grads_(p_, arena),
-        finite_keys_(Matrix::Take(arena, TileKeys(p_), p_.width)),
-        packed_keys_(p_, p_.width, arena),
+        finite_keys_(Matrix::Take(arena, kTileKeys, p_.width)),
+        packed_keys_(p_.width, arena),
         queries_(Matrix::Take(arena, rows, p_.width)),
         grad_out_(Matrix::Take(arena, rows, p_.value_width)),
         query_panels_(rows, kPanelRows, p_.width, arena),
@@ -62,10 +62,10 @@ class Differentiator {
         lse_(arena.Take<float>(RoundUp(rows, kLanes))),
         delta_(arena.Take<float>(RoundUp(rows, kLanes))),
         normalizers_(arena.Take<float>(RoundUp(rows, kLanes))),
-        weights_(Matrix::Take(arena, TileKeys(p_), kPanelRows)),
-        grad_scores_(Matrix::Take(arena, TileKeys(p_), kPanelRows)),
-        cap_slopes_(arena.Take<Floats>(TileKeys(p_))),
-        kept_(arena.Take<Floats>(TileKeys(p_))),
+        weights_(Matrix::Take(arena, kTileKeys, kPanelRows)),
+        grad_scores_(Matrix::Take(arena, kTileKeys, kPanelRows)),
+        cap_slopes_(arena.Take<Floats>(kTileKeys)),
+        kept_(arena.Take<Floats>(kTileKeys)),
         upright_(Matrix::Take(arena, kPanelRows, Greater(p_.width, p_.value_width))) {}
 
   void Run(const BackwardItem& item, const Common& common) {
@@ -79,7 +79,7 @@ class Differentiator {
     for (int64_t panel = 0; panel < panels; ++panel) StartPanel(item, panel);
 
     const Range all{0, sequence.slots.size()};
-    ForEachTile(rules_.visibility, all, seen, TileKeys(p_), [&](Range tile, Range next) {
+    ForEachTile(rules_.visibility, all, seen, [&](Range tile, Range next) {
       bool is_read = false;
       for (int64_t panel = 0; panel < panels; ++panel) {
         const Range rows = Range{0, item.rows.size()}.Piece(panel, kPanelRows);

@@ -19,9 +19,9 @@ class Prefetcher {
     queue_[tail_++ % kCapacity] = {reinterpret_cast<uintptr_t>(first), stride, rows, bytes};
   }
 
-  // Asks for about as many lines as a core can have on their way at no cost.
+  // Fewer lines at a time would not arrive in time for a short sequence, and more stall the core.
   ASCEND_OPS_INLINE void Step() {
-    for (int64_t asked = 0; asked < 8 * kLineBytes && head_ != tail_;) {
+    for (int64_t asked = 0; asked < 16 * kLineBytes && head_ != tail_;) {
       Rows& next = queue_[head_ % kCapacity];
       const uintptr_t end = next.at + next.bytes;
       for (uintptr_t line = next.at & -kLineBytes; line < end; line += kLineBytes)

@@ -24,14 +24,14 @@ class Prefiller {
   Prefiller(const AttentionProblem& p, int64_t rows, Arena& arena)
       : problem_(p),
         products_(Products::For(p.dtype)),
-        rules_(p, rows, PanelLimits(p, kPanelRows), arena),
+        rules_(p, rows, PanelLimits(kPanelRows), arena),
         tile_(p, arena),
-        values_(p, p.value_width, arena),
+        values_(p.value_width, arena),
         queries_(rows, kPanelRows, p.width, arena),
         weighted_(rows, kPanelRows, p.value_width, arena),
         max_(arena.Take<float>(RoundUp(rows, kLanes))),
         sum_(arena.Take<float>(RoundUp(rows, kLanes))),
-        scores_(Matrix::Take(arena, TileKeys(p), kPanelRows)),
+        scores_(Matrix::Take(arena, kTileKeys, kPanelRows)),
         upright_(Matrix::Take(arena, kPanelRows, Greater(p.width, p.value_width))) {}
 
   void Run(const ForwardItem& item) {
@@ -43,26 +43,25 @@ class Prefiller {
 
     // A panel starts when it is first needed, which gives its queries time to arrive.
     int64_t started = 0;
-    ForEachTile(rules_.visibility, item.keys, seen, TileKeys(problem_),
-                [&](Range tile, Range next) {
-                  bool is_read = false;
-                  for (int64_t panel = 0; panel < panels; ++panel) {
-                    const Range rows = Range{0, item.rows.size()}.Piece(panel, kPanelRows);
-                    const Patches patches = rules_.visibility.Look(rows, tile);
-                    if (patches.empty()) continue;
-                    if (!std::exchange(is_read, true)) {
-                      tile_.Read(sequence, team, tile);
-                      products_.pack_columns(tile_.keys, tile_.keys, tile.size(), problem_.width);
-                      RequestTile(sequence, team, next, prefetcher_);
-                      if (started == 0 && item.splits == 1) {
-                        RequestRows(sequence, item.args.out, team, item.rows, problem_.value_width,
-                                    prefetcher_);
-                      }
-                    }
-                    while (started <= panel) StartPanel(item, started++);
-                    for (const Patch& patch : patches) Attend(patch, patch.keys.begin - tile.begin);
-                  }
-                });
+    ForEachTile(rules_.visibility, item.keys, seen, [&](Range tile, Range next) {
+      bool is_read = false;
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        const Range rows = Range{0, item.rows.size()}.Piece(panel, kPanelRows);
+        const Patches patches = rules_.visibility.Look(rows, tile);
+        if (patches.empty()) continue;
+        if (!std::exchange(is_read, true)) {
+          tile_.Read(sequence, team, tile);
+          products_.pack_columns(tile_.keys, tile_.keys, tile.size(), problem_.width);
+          RequestTile(sequence, team, next, prefetcher_);
+          if (started == 0 && item.splits == 1) {
+            RequestRows(sequence, item.args.out, team, item.rows, problem_.value_width,
+                        prefetcher_);
+          }
+        }
+        while (started <= panel) StartPanel(item, started++);
+        for (const Patch& patch : patches) Attend(patch, patch.keys.begin - tile.begin);
+      }
+    });
 
     while (started < panels) StartPanel(item, started++);
     for (int64_t panel = 0; panel < panels; ++panel) {

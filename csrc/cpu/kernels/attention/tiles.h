@@ -10,23 +10,19 @@
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
-// 96 is a multiple of the 6 rows of a product, but would cut the usual blocks into scraps.
-inline int64_t TileKeys(const AttentionProblem& p) {
-  return p.blocks.data && p.block_keys % 64 == 0 ? kMaxStripVectors : 96;
-}
+constexpr int64_t kTileKeys = kMaxStripVectors;
 
-inline Visibility::Limits PanelLimits(const AttentionProblem& p, int64_t panel_rows) {
-  return {panel_rows, TileKeys(p), /*least_gap=*/8, /*cuts_rows=*/true};
+inline Visibility::Limits PanelLimits(int64_t panel_rows) {
+  return {panel_rows, kTileKeys, /*least_gap=*/8, /*cuts_rows=*/true};
 }
 
 // Calls body(tile, next) for the parts of `wanted` in each tile of `all`, but for tiles that are
 // hidden from the whole item. After the last, `next` is empty.
 template <class Body>
-void ForEachTile(const Visibility& visibility, Range all, Range wanted, int64_t tile_keys,
-                 const Body& body) {
+void ForEachTile(const Visibility& visibility, Range all, Range wanted, const Body& body) {
   const auto tile_from = [&](int64_t key) {
     key = visibility.FirstUnblocked({key, wanted.end});
-    const int64_t end = key + tile_keys - (key - all.begin) % tile_keys;
+    const int64_t end = key + kTileKeys - (key - all.begin) % kTileKeys;
     return Range{key, Lesser(end, wanted.end)};
   };
   if (wanted.empty()) return;
@@ -59,8 +55,8 @@ inline void ReadKeys(const Sequence& sequence, const AttentionTensor& tensor, in
 // Keys and their values, as float32.
 struct KeyTile {
   KeyTile(const AttentionProblem& problem, Arena& arena)
-      : keys(Matrix::Take(arena, TileKeys(problem), problem.width)),
-        values(Matrix::Take(arena, TileKeys(problem), problem.value_width)) {}
+      : keys(Matrix::Take(arena, kTileKeys, problem.width)),
+        values(Matrix::Take(arena, kTileKeys, problem.value_width)) {}
 
   void Read(const Sequence& sequence, int64_t team, Range some) const {
     const AttentionProblem& p = sequence.problem;
@@ -76,8 +72,8 @@ struct KeyTile {
 // its bits do not depend on where the tile starts. The next patch usually has the same keys.
 class PackedKeys {
  public:
-  PackedKeys(const AttentionProblem& p, int64_t columns, Arena& arena)
-      : columns_(columns), memory_(Matrix::Take(arena, TileKeys(p), columns)) {}
+  PackedKeys(int64_t columns, Arena& arena)
+      : columns_(columns), memory_(Matrix::Take(arena, kTileKeys, columns)) {}
 
   // `from` starts at the first of the keys.
   Matrix Of(const Products& products, Matrix from, Range keys) {
