@@ -260,14 +260,17 @@ ASCEND_OPS_INLINE auto FoldLanes(V x, const Combine& combine) {
 }
 
 // Lane i of the result combines the lanes of x[i], for a third of what kLanes folds would cost.
-template <int kCount = kLanes, class V, class Combine>
+// It can go in two stages: the second takes results of FoldEach<kFolded>.
+template <int kCount = kLanes, int kFolded = 1, class V, class Combine>
 ASCEND_OPS_INLINE V FoldEach(const V* x, const Combine& combine) {
   if constexpr (kCount == 1) {
     return *x;
   } else {
-    const V a = FoldEach<kCount / 2>(x, combine), b = FoldEach<kCount / 2>(x + kCount / 2, combine);
-    return combine(Shuffle<ExchangedLane<kCount / 2, 0>>(a, b),
-                   Shuffle<ExchangedLane<kCount / 2, 1>>(a, b));
+    constexpr int kHalf = kCount / 2;
+    const V a = FoldEach<kHalf, kFolded>(x, combine),
+            b = FoldEach<kHalf, kFolded>(x + kHalf, combine);
+    return combine(Shuffle<ExchangedLane<kHalf * kFolded, 0>>(a, b),
+                   Shuffle<ExchangedLane<kHalf * kFolded, 1>>(a, b));
   }
 }
 

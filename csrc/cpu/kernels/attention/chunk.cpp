@@ -28,48 +28,72 @@ ASCEND_OPS_INLINE void Accumulate(Floats (&sums)[kRows][kCount], const OfRow& of
   KeepOrder();
 }
 
-// Keeps the prefetches in step with the reading. In bursts they would stall the arithmetic.
-template <class T, int kVectors>
-ASCEND_OPS_INLINE void KeepAhead(const Chunk& chunk, uint64_t& bytes_read) {
-  constexpr int kBytes = kVectors * kLanes * sizeof(T), kLines = CeilDiv(kBytes, kLineBytes);
-#pragma GCC unroll 4
-  for (int i = 0; i < kLines; ++i) {
-    PrefetchToL2(chunk.lines[bytes_read / kLineBytes + i]);
+// Prefetches the later chunk a line of each stream at a time, in step with the reading. In bursts,
+// prefetches would stall the arithmetic.
+template <class T>
+class Ahead {
+ public:
+  explicit Ahead(const Chunk& chunk)
+      : rows_(chunk.later), end_(rows_ + kChunkKeys), row_bytes_(chunk.columns * sizeof(T)) {}
+
+  // Follows the reading of so many vectors.
+  template <int kVectors>
+  ASCEND_OPS_INLINE void KeepUp() {
+    constexpr int kBytes = kVectors * kLanes * sizeof(T), kStepBytes = kStreams * kLineBytes;
+    if (kBytes < kStepBytes && (owed_ += kBytes) < kStepBytes) return;
+    owed_ = 0;
+    Step();
   }
-  bytes_read += kBytes;
-}
+
+  // Rows that end within a line take more steps than their bytes pay for.
+  ASCEND_OPS_INLINE void Finish() {
+    while (rows_ != end_) Step();
+  }
+
+ private:
+  ASCEND_OPS_INLINE void Step() {
+#pragma GCC unroll 4
+    for (int s = 0; s < kStreams; ++s) PrefetchToL2(rows_[s] + byte_);
+    if ((byte_ += kLineBytes) >= row_bytes_) byte_ = 0, rows_ += kStreams;
+  }
+
+  const uintptr_t* rows_;
+  const uintptr_t* end_;
+  int64_t row_bytes_;
+  int64_t byte_ = 0;
+  int64_t owed_ = 0;
+};
 
 template <class T, int kRows>
 void Score(const Chunk& source, Matrix queries, Matrix scores) {
   const Chunk chunk = source;
-  Floats unfolded[kRows][kChunkKeys];  // By run, and then by key.
-  uint64_t bytes_read = 0;
   constexpr int kKeys = kBreadth<kRows>;
+  Ahead<T> ahead(chunk);
+  const auto add = [](Floats a, Floats b) { return a + b; };
+  Floats partly_folded[kRows][kChunkKeys / kKeys];  // By run, and then by key.
 #pragma GCC unroll 1
   for (uint64_t j = 0; j < kChunkKeys; j += kKeys) {
     Floats sums[kRows][kKeys] = {};
+    const uintptr_t* keys = chunk.at + j % kRunKeys * kStreams + j / kRunKeys;
     int64_t at = 0;
     do {
-      KeepAhead<T, kKeys>(chunk, bytes_read);
+      ahead.template KeepUp<kKeys>();
       Accumulate(
           sums, [&](int r) ASCEND_OPS_INLINE_LAMBDA { return VectorAt(queries[r] + at); },
           [&](int k) ASCEND_OPS_INLINE_LAMBDA {
-            return Load(reinterpret_cast<const T*>(chunk.at[j + k]) + at);
+            return Load(reinterpret_cast<const T*>(keys[k * kStreams]) + at);
           });
     } while ((at += kLanes) < chunk.columns);
 #pragma GCC unroll 4
-    for (int k = 0; k < kKeys; ++k) {
-      const uint64_t to = (j % kStreams + k) * kRunKeys + j / kStreams;
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) unfolded[r][to] = sums[r][k];
-    }
+    for (int r = 0; r < kRows; ++r) partly_folded[r][j / kKeys] = FoldEach<kKeys>(sums[r], add);
   }
+  ahead.Finish();
 
 #pragma GCC unroll 1
   for (int r = 0; r < kRows; ++r) {
     alignas(Floats) float folded[kChunkKeys];
     for (int j = 0; j < kChunkKeys; j += kLanes) {
-      VectorAt(folded + j) = FoldEach(unfolded[r] + j, [](Floats a, Floats b) { return a + b; });
+      VectorAt(folded + j) = FoldEach<kLanes / kKeys, kKeys>(partly_folded[r] + j / kKeys, add);
     }
     for (int s = 0; s < kStreams; ++s) {
       memcpy(scores[r] + s * chunk.quarter, folded + s * kRunKeys, sizeof(float[kRunKeys]));
@@ -79,13 +103,13 @@ void Score(const Chunk& source, Matrix queries, Matrix scores) {
 
 template <class T, int kRows, int kVectors>
 ASCEND_OPS_INLINE void WeighColumns(const Chunk& chunk, const float (&weights)[kRows][kChunkKeys],
-                                    Matrix weighted, int64_t at, uint64_t& bytes_read) {
+                                    Matrix weighted, int64_t at, Ahead<T>& ahead) {
   Floats sums[kRows][kVectors] = {};
 #pragma GCC unroll 1
   for (int i = 0; i < kRunKeys; ++i) {
 #pragma GCC unroll 4
     for (int s = 0; s < kStreams; ++s) {
-      KeepAhead<T, kVectors>(chunk, bytes_read);
+      ahead.template KeepUp<kVectors>();
       const T* row = reinterpret_cast<const T*>(chunk.at[i * kStreams + s]);
       Accumulate(
           sums, [&](int r) ASCEND_OPS_INLINE_LAMBDA { return Splat(weights[r][s * kRunKeys + i]); },
@@ -110,14 +134,15 @@ void Weigh(const Chunk& source, Matrix all_weights, Matrix weighted) {
              sizeof(float[kRunKeys]));
     }
   }
-  uint64_t bytes_read = 0;
+  Ahead<T> ahead(chunk);
   int64_t at = 0;
   for (; at + kVectors * kLanes <= chunk.columns; at += kVectors * kLanes) {
-    WeighColumns<T, kRows, kVectors>(chunk, weights, weighted, at, bytes_read);
+    WeighColumns<T, kRows, kVectors>(chunk, weights, weighted, at, ahead);
   }
   for (; at < chunk.columns; at += kLanes) {
-    WeighColumns<T, kRows, 1>(chunk, weights, weighted, at, bytes_read);
+    WeighColumns<T, kRows, 1>(chunk, weights, weighted, at, ahead);
   }
+  ahead.Finish();
 }
 
 }  // namespace

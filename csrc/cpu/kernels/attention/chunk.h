@@ -16,11 +16,10 @@ constexpr int kChunkKeys = kStreams * kRunKeys;
 constexpr int kMaxChunkRows = 4;
 
 struct Chunk {
-  const uintptr_t* at;  // Key i of run s is at[i * kStreams + s].
-  int64_t columns;      // A multiple of kLanes.
-  int64_t quarter;      // From one run's scores to the next's.
-  // One of these is prefetched for each cache line's worth of the chunk that is read.
-  const uintptr_t* lines;
+  const uintptr_t* at;     // Key i of run s is at[i * kStreams + s].
+  int64_t columns;         // A multiple of kLanes.
+  int64_t quarter;         // From one run's scores to the next's.
+  const uintptr_t* later;  // Another chunk's worth, which is prefetched in its order meanwhile.
 };
 
 using ChunkProduct = void (*)(const Chunk& chunk, Matrix in, Matrix out);

@@ -25,19 +25,14 @@ using Addresses = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr
 uintptr_t AsNumber(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 uintptr_t* AsNumbers(Addresses* addresses) { return reinterpret_cast<uintptr_t*>(addresses); }
 
-// Walks a round by key, then head, then cache line, with the streams side by side.
+// Walks a round by key and then by head, with the streams side by side.
 struct Lookahead {
-  // Lists the next chunk's worth. A product prefetches whole lines' worth, and this the rest.
-  ASCEND_OPS_INLINE void ListLines(uint64_t row_bytes, Addresses* lines) {
-    Addresses* end = lines;
-    for (int i = 0; i < kRunKeys; ++i) {
-      const Addresses row = *keys + head * head_step;
-#pragma GCC unroll 1
-      for (uint64_t byte = 0; byte < row_bytes; byte += kLineBytes) *end++ = row + byte;
+  // The next chunk's worth.
+  ASCEND_OPS_INLINE void List(Addresses (&rows)[kRunKeys]) {
+    for (Addresses& row : rows) {
+      row = *keys + head * head_step;
       if (++head == heads) head = 0, ++keys;
     }
-    const uintptr_t* left = AsNumbers(lines) + kChunkKeys * row_bytes / kLineBytes;
-    for (; left < AsNumbers(end); ++left) PrefetchToL2(*left);
   }
 
   const Addresses* keys;
@@ -62,8 +57,7 @@ class Decoder {
         zeros_(arena.Take<char>(padded_.pitch * sizeof(float))),
         max_(arena.Take<float>(heads * rows)),
         sum_(arena.Take<float>(heads * rows)),
-        addresses_(arena.Take<Addresses>(2 * kMaxPatchKeys / kStreams)),
-        lines_(arena.Take<Addresses>(padded_.pitch * sizeof(float) * kRunKeys / kLineBytes)) {}
+        addresses_(arena.Take<Addresses>(2 * kMaxPatchKeys / kStreams)) {}
 
   uint64_t Run(const ForwardItem& item) {
     const AttentionProblem& p = problem_;
@@ -166,17 +160,21 @@ class Decoder {
     const int64_t rounds_ahead = CeilDiv(kBytesAhead, heads_ * kChunkKeys * columns * size);
 
     for (int64_t round = 0; round < rounds_; ++round) {
-      const int64_t later = Lesser(first + round + rounds_ahead, 2 * rounds_ - 1);
-      Lookahead ahead{addresses_ + later * kRunKeys, heads_, head_step};
+      Addresses* listed = addresses_ + (first + round) * kRunKeys;
+      Addresses* later =
+          addresses_ + Lesser(first + round + rounds_ahead, 2 * rounds_ - 1) * kRunKeys;
+      Lookahead ahead{later, heads_, head_step};
       for (int64_t head = 0; head < heads_; ++head) {
-        ahead.ListLines(padded * ElementBytes(dtype), lines_);
-        Addresses at[kRunKeys];
-        for (int i = 0; i < kRunKeys; ++i) {
-          const Addresses listed = addresses_[(first + round) * kRunKeys + i];
-          at[i] = listed + ((Addresses)(listed != AsNumber(zeros_)) & (head * head_step));
+        Chunk chunk{AsNumbers(listed), padded, rounds_ * kRunKeys, AsNumbers(later)};
+        Addresses at[kRunKeys], fetched[kRunKeys];
+        if (heads_ > 1 || ragged) {  // Or the lists serve as they are.
+          ahead.List(fetched);
+          for (int i = 0; i < kRunKeys; ++i) {
+            at[i] = listed[i] + ((Addresses)(listed[i] != AsNumber(zeros_)) & (head * head_step));
+          }
+          if (ragged) Pad(AsNumbers(at), columns);
+          chunk.at = AsNumbers(at), chunk.later = AsNumbers(fetched);
         }
-        if (ragged) Pad(AsNumbers(at), columns);
-        const Chunk chunk{AsNumbers(at), padded, rounds_ * kRunKeys, AsNumbers(lines_)};
         for (int64_t row = 0; row < rows_; row += kMaxChunkRows) {
           const int64_t i = head * rows_ + row;
           const Matrix scores = scores_.From(i, round * kRunKeys);
@@ -229,7 +227,6 @@ class Decoder {
   float* max_;
   float* sum_;
   Addresses* addresses_;  // The keys' and then the values', so that prefetching runs on.
-  Addresses* lines_;
 };
 
 }  // namespace
