@@ -8,24 +8,7 @@ and pages of any size. `return_attn_probs=True` gives `(out, lse, None)`, and ls
 """
 
 from . import bert_padding, flash_attn_interface, layers  # noqa: F401
-from ._functions import (
-    flash_attn_func,
-    flash_attn_kvpacked_func,
-    flash_attn_qkvpacked_func,
-    flash_attn_varlen_func,
-    flash_attn_varlen_kvpacked_func,
-    flash_attn_varlen_qkvpacked_func,
-    flash_attn_with_kvcache,
-)
+from ._functions import *  # noqa: F403
+from ._functions import __all__ as __all__
 
 __version__ = "2.8.3"  # The release of flash-attn whose interface this is.
-
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]

@@ -9,6 +9,16 @@ from torch import Tensor
 
 from .._attention.frontends import flash_attn as _calls
 
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
 
 def flash_attn_func(
     q: Tensor,

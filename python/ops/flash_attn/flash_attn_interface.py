@@ -12,25 +12,7 @@ from torch import Tensor
 from .._attention.frontends import flash_attn as _calls
 from .._attention.frontends import flash_attn_passes as _passes
 from .._attention.frontends.refusals import RefusedValue
-from ._functions import (
-    flash_attn_func,
-    flash_attn_kvpacked_func,
-    flash_attn_qkvpacked_func,
-    flash_attn_varlen_func,
-    flash_attn_varlen_kvpacked_func,
-    flash_attn_varlen_qkvpacked_func,
-    flash_attn_with_kvcache,
-)
-
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
+from ._functions import *  # noqa: F403
 
 USE_TRITON_ROCM = False
 
