@@ -27,6 +27,19 @@ def test_fields_are_filled_by_name(backend):
     assert y.tolist() == [0, 1, 4, 9]
 
 
+def test_fields_can_be_fixed_and_the_rest_put_in_any_order(backend):
+    x, y = torch.arange(4.0), torch.empty(4)
+    fixed = {"dtype": 0, "rows": 1, "cols": 4, "x_pitch": 4, "exponent_on_device": None}
+    kernels[backend].pows.taking("y", "exponent", "x", **fixed, exponent=7)(y, 2, x)
+    assert y.tolist() == [0, 1, 4, 9]
+    kernels[backend].pows.taking(**fixed, exponent=3)(x=x, y=y)
+    assert y.tolist() == [0, 1, 8, 27]
+    with pytest.raises(TypeError, match=r"unknown fields \['y_pitch'\]"):
+        kernels[backend].pows.taking("x", "y", "exponent", "y_pitch", **fixed)
+    with pytest.raises(TypeError, match=r"missing fields \['exponent'\]"):
+        kernels[backend].pows.taking("x", "y", **fixed)
+
+
 def test_python_has_the_headers_constants(backend):
     constants = loaded[backend].interface["constants"]
     for dtype, code in DTYPE_CODES.items():

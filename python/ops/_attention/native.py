@@ -24,10 +24,14 @@ from .program.steps import lower_backward, lower_forward
 from .reference.dropout import threshold_and_scale
 from .sequences import read_spans, with_mask_by_slot
 
-_OPEN = 1 << 40  # A diagonal this far out hides nothing.
+OPEN = 1 << 40  # A diagonal this far out hides nothing.
 _MAX_ASCEND_WIDTHS = {"query": 576, "value": 512}  # kMaxAscendKeyWidth, kMaxAscendValueWidth
 _MAX_SCATTERED = 1 << 16  # kMaxScatteredTable
 _RANGES = "query_bounds", "key_bounds", "key_begins", "key_ends", "block_table"
+_ALWAYS = (
+    *("dtype", "sequences", "heads", "key_heads", "query_tokens", "key_batch", "key_tokens"),
+    *("width", "value_width", "query", "key", "value", "scale", "out"),
+)
 # What a field holds if the call does not use its feature.
 _ABSENT = {
     **dict.fromkeys((*_RANGES, "sinks", "mask", "blocks", "dropout_seeds"), None),
@@ -39,7 +43,7 @@ _ABSENT = {
         ("score_steps", "mask_steps", "gradient_steps", "registers", "mask_register"), 0
     ),
     **dict.fromkeys(("steps", "operands", "sums"), ()),
-    **{"min_diagonal": -_OPEN, "max_diagonal": _OPEN, "mask_dtype": DTYPE_CODES[torch.bool]},
+    **{"min_diagonal": -OPEN, "max_diagonal": OPEN, "mask_dtype": DTYPE_CODES[torch.bool]},
 }
 
 
@@ -89,7 +93,7 @@ def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     fields, totals = dict[str, Any](), dict[Any, Tensor]()
     if p.program or p.alibi_slopes is not None or _is_by_row(p.mask) or call.mask_grad:
         fields, totals = _backward_program(backend, p, call, deterministic)
-    grads = [*(p.new_result(t, t.shape) for t in p[:3]), call.lse.new_empty(call.lse.shape)]
+    grads = [*(p.new_result(t, tuple(t.shape)) for t in p[:3]), call.lse.new_empty(call.lse.shape)]
     fields.update(zip(("grad_query", "grad_key", "grad_value", "delta"), grads, strict=True))
     fields.update(grad_out=with_adjacent_columns(call.grad_out), deterministic=deterministic)
     for name in ("lse", "grad_lse", "weight_sums"):
@@ -173,8 +177,9 @@ def _constants(backend: str) -> dict[str, int]:
 
 
 @functools.cache
-def _with_absent_fields(kernel: Any) -> Callable[..., None]:
-    return kernel.with_defaults(**_ABSENT)
+def launcher(kernel: Any, *optional: str) -> Callable[..., None]:
+    """It takes the fields of `_ALWAYS`, and then these."""
+    return kernel.taking(*_ALWAYS, *optional, **_ABSENT)
 
 
 def _launch(
@@ -187,7 +192,7 @@ def _launch(
     if backend != "cpu":
         key, value = (t if t.stride(2) == 1 else with_adjacent_columns(t) for t in (key, value))
     _add_options(backend, p, fields)
-    _with_absent_fields(kernel)(  # The fields that have no default, in the header's order.
+    launcher(kernel, *fields)(
         DTYPE_CODES[query.dtype],
         batch if p.query_bounds is None else p.sequences(),
         heads,
@@ -202,7 +207,7 @@ def _launch(
         value,
         1 / math.sqrt(width) if p.scale is None else p.scale,
         out,
-        **fields,
+        *fields.values(),
     )
 
 
@@ -216,13 +221,13 @@ def _add_options(backend: str, p: Problem, fields: dict[str, Any]) -> None:
         if p.block_table is not None:
             fields["table_width"] = p.block_table.shape[1]
     if p.min_diagonal is not None:
-        fields["min_diagonal"] = _near(p.min_diagonal)
+        fields["min_diagonal"] = near(p.min_diagonal)
     if p.max_diagonal is not None:
-        fields["max_diagonal"] = _near(p.max_diagonal)
+        fields["max_diagonal"] = near(p.max_diagonal)
     if p.align_ends:
         fields["align_ends"] = True
     if p.alibi_diagonal:
-        fields["alibi_diagonal"] = _near(p.alibi_diagonal)
+        fields["alibi_diagonal"] = near(p.alibi_diagonal)
     if p.softcap is not None:
         fields["softcap"] = p.softcap
     if p.sinks is not None:
@@ -240,5 +245,5 @@ def _add_options(backend: str, p: Problem, fields: dict[str, Any]) -> None:
         fields["dropout_threshold"], fields["dropout_scale"] = threshold_and_scale(p.dropout_p)
 
 
-def _near(diagonal: int) -> int:
-    return max(-_OPEN, min(diagonal, _OPEN))
+def near(diagonal: int) -> int:
+    return max(-OPEN, min(diagonal, OPEN))

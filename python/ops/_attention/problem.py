@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._runtime.checks import compute_dtype
-from .._runtime.layout import empty_strided
+from .._runtime.layout import empty
 
 HIDDEN, PARTIAL, FULL = 0, 1, 2  # AttentionBlockState
 LSE, MAX_SCORE, WEIGHT_SUM = range(3)  # Along the last axis of the statistics.
@@ -82,23 +82,25 @@ class Problem(NamedTuple):
         query = self.query
         batch, heads, tokens, _ = query.shape
         out = self.new_result(query, (batch, heads, tokens, self.value.shape[3]))
-        shape: tuple[int, ...] = batch, heads, tokens
-        strides: tuple[int, ...] = heads * tokens, tokens, 1
+        dtype, rows = compute_dtype(query.dtype), heads * tokens
         if self.statistics:
-            shape, strides = (*shape, 3), (*strides, batch * heads * tokens)
-        return out, empty_strided(query, shape, strides, compute_dtype(query.dtype))
+            return out, empty(
+                query, (batch, heads, tokens, 3), dtype, (rows, tokens, 1, batch * rows)
+            )
+        return out, empty(query, (batch, heads, tokens), dtype, (rows, tokens, 1))
 
-    def new_result(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+    def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         """An uninitialised [batch, heads, tokens, width] in the layout that was asked for."""
-        batch, heads, tokens, width = shape
-        strides: Any = heads * tokens * width, tokens * width, width, 1
+        _, heads, tokens, width = shape
+        entry = heads * tokens * width
         if self.tokens_first:
-            strides = tokens * heads * width, width, heads * width, 1
-        elif self.keep_layout and all(like.stride()):
-            strides, span = [0, 0, 0, 1], width
-            for axis in sorted((2, 1, 0), key=like.stride):
-                strides[axis], span = span, span * shape[axis]
-        return empty_strided(like, (batch, heads, tokens, width), tuple(strides), like.dtype)
+            return empty(like, shape, like.dtype, (entry, width, heads * width, 1))
+        if not (self.keep_layout and all(like.stride())):
+            return empty(like, shape, like.dtype, (entry, tokens * width, width, 1))
+        strides, span = [0, 0, 0, 1], width
+        for axis in sorted((2, 1, 0), key=like.stride):
+            strides[axis], span = span, span * shape[axis]
+        return empty(like, shape, like.dtype, tuple(strides))
 
 
 class Gradients(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -31,15 +32,17 @@ def read_spans(p: Problem) -> tuple[list[Span], list[Span]]:
         keys = list(pairwise(_to_list(p.key_bounds)))
     _checked(keys, slots, "keys" if p.block_table is None else "keys in its row of block_table")
     if p.block_table is not None:
-        seen = [_within_diagonals(p, *spans) for spans in zip(queries, keys, strict=True)]
+        seen = (_within_diagonals(p, *spans) for spans in zip(queries, keys, strict=True))
         check_pages(p.block_table, seen, p.key)
     return queries, keys
 
 
-def check_pages(table: Tensor, spans: list[Span], cache: Tensor) -> None:
+def check_pages(table: Tensor, spans: Iterable[Span], cache: Tensor) -> None:
     """That the slots of these spans lie in pages of `cache`, [pages, heads, page size, width]."""
-    count, size = cache.shape[0], cache.shape[2]
-    rows = np.array(_to_list(table)) if transform_active() else table.numpy(force=True)
+    count, _, size, _ = cache.shape
+    rows = np.array(_to_list(table), np.int32) if transform_active() else table.numpy(force=True)
+    if not (rows.view(np.uint32) >= count).any():  # Unsigned, a negative entry is large too.
+        return
     for sequence, (begin, end) in enumerate(spans):
         used = rows[sequence, begin // size : (end - 1) // size + 1].tolist() if begin < end else []
         if used and not 0 <= min(used) <= max(used) < count:

@@ -14,6 +14,7 @@ from .._runtime.operator import Call, Operator
 from .._runtime.registration import register
 from .axes import (
     FLOATS_AND_INT32,
+    LENGTH,
     Axes,
     AxisView,
     axis_view,
@@ -62,7 +63,7 @@ class Argmax(Operator):
         x, dim, keepdim = call
         dims = () if dim is None else (dim,)
         x, _, view, out = prepare(self.name, backend, x, dims, keepdim, torch.int64)
-        if view is not None and view.length <= _MAX_LENGTH:
+        if view is not None and view[LENGTH] <= _MAX_LENGTH:
             _launch(backend, x, view, out)
         elif dim is None or x.dim() == 0:  # The index counts in x's logical order.
             _search(backend, x.reshape(-1), (0,), out)

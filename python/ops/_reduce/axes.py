@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS
-from .._runtime.layout import as_one_axis, dense_strides, empty_strided
+from .._runtime.layout import as_one_axis, dense_strides, empty
 
 FLOATS_AND_INT32 = (*FLOATS, torch.int32)
 _CHEAP_COPY_BYTES = 1 << 15  # Copying this much is quicker than looking for a way round it.
@@ -19,6 +19,9 @@ _CHEAP_COPY_BYTES = 1 << 15  # Copying this much is quicker than looking for a w
 _MOST_STEPPED_ELEMENTS = 1 << 10
 
 Axes = tuple[int, ...]
+# Of csrc/api/axis.h: outer, length, inner, outer_pitch and length_pitch.
+AxisView = tuple[int, int, int, int, int]
+LENGTH = 1
 
 
 def as_dims(dim: Any) -> Any:
@@ -54,7 +57,10 @@ def check_not_empty(op: str, x: Tensor, axes: Axes, error: type[Exception] = Ind
 def reduced_shape(shape: Sequence[int], axes: Axes, keepdim: bool = True) -> list[int]:
     sizes = list(shape)
     for axis in reversed(axes):
-        sizes[axis : axis + 1] = [1] * keepdim
+        if keepdim:
+            sizes[axis] = 1
+        else:
+            del sizes[axis]
     return sizes
 
 
@@ -77,16 +83,6 @@ def in_memory_order(
     compute(x, axes, out)
 
 
-class AxisView(NamedTuple):
-    """The sizes and pitches of csrc/api/axis.h."""
-
-    outer: int
-    length: int
-    inner: int
-    outer_pitch: int
-    length_pitch: int
-
-
 def axis_view(x: Tensor, start: int, stop: int) -> tuple[Tensor, AxisView]:
     """x and the view whose length is its axes [start, stop). x is copied if it has none."""
     view = _view(x.shape, x.stride(), tuple(range(start, stop)))
@@ -101,7 +97,7 @@ def prepare(
     if view is None and x.nbytes <= _CHEAP_COPY_BYTES and not x.is_contiguous():
         x = x.contiguous()
         view = _plan(op, backend, x.shape, x.stride(), keepdim, *dim)[1]
-    return x, axes, view, empty_strided(x, shape, strides, dtype)
+    return x, axes, view, empty(x, shape, dtype, strides)
 
 
 @functools.lru_cache(maxsize=256)
@@ -119,11 +115,11 @@ def _view(
     shape: Sequence[int], strides: Axes, axes: Axes, any_step: bool = False
 ) -> AxisView | None:
     """The last kept axes that are dense in memory are the inner ones, wherever `axes` stand."""
-    kept, inner = [axis for axis in range(len(shape)) if axis not in axes], 1
+    kept, inner = reduced_shape(range(len(shape)), axes, keepdim=False), 1
     while kept and (strides[kept[-1]] == inner or shape[kept[-1]] == 1):
         inner *= shape[kept.pop()]
     length, length_pitch = as_one_axis(shape, strides, axes[::-1], inner)
     outer, outer_pitch = as_one_axis(shape, strides, kept[::-1], length * inner)
     if outer_pitch is None or length_pitch is None or (inner == 1 != length_pitch and not any_step):
         return None
-    return AxisView(outer, length, inner, outer_pitch, length_pitch)
+    return outer, length, inner, outer_pitch, length_pitch

@@ -15,6 +15,7 @@ from .._runtime.registration import register
 from . import native
 from .axes import (
     FLOATS_AND_INT32,
+    LENGTH,
     Axes,
     as_dims,
     check_not_empty,
@@ -79,7 +80,7 @@ class _Reduce(Operator):
         x, dim, keepdim = call
         x, axes, view, out = prepare(self.name, backend, x, dim or (), keepdim, x.dtype)
         if view is not None:
-            native.launch(backend, self.kind, view.length if self.averages else 1, x, view, out)
+            native.launch(backend, self.kind, view[LENGTH] if self.averages else 1, x, view, out)
         elif x.numel():
             native.reduce(backend, self.kind, self.divisor(x.shape, axes), x, axes, out)
         else:

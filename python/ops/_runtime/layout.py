@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,8 +11,6 @@ import torch
 from torch import Tensor
 
 from .torch_private import empty_on_cpu
-
-Dense = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # Shape, strides and dtype.
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -24,32 +21,17 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides[::-1])
 
 
-def dense(shape: Sequence[int], dtype: torch.dtype) -> Dense:
-    """What an `allocator` takes to make a contiguous tensor."""
-    return tuple(shape), dense_strides(shape), dtype
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Any = None) -> Tensor:
+    """An uninitialised tensor beside `like`, in half of torch's time for an ordinary CPU tensor.
 
-
-_remembered_dense = functools.lru_cache(maxsize=256)(dense)
-
-
-def allocator(like: Tensor) -> Callable[..., Tensor]:
-    """(shape, strides, dtype): an uninitialised tensor on the device of `like`, which is real."""
-    if like.is_cpu:
-        return empty_on_cpu
-    return lambda shape, _, dtype: like.new_empty(shape, dtype=dtype)
-
-
-def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`like.new_empty(shape, dtype=dtype)`, in half the time for an ordinary CPU tensor."""
+    It is contiguous unless `strides` is given. Then that and `shape` must be tuples.
+    """
     if type(like) is Tensor and like.is_cpu:
-        return empty_on_cpu(*_remembered_dense(tuple(shape), dtype))
-    return like.new_empty(shape, dtype=dtype)
-
-
-def empty_strided(like: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-    """The same for `like.new_empty_strided`, with tuples."""
-    if type(like) is Tensor and like.is_cpu:
+        if strides is None:
+            return empty_on_cpu(shape := tuple(shape), dense_strides(shape), dtype)
         return empty_on_cpu(shape, strides, dtype)
+    if strides is None:
+        return like.new_empty(shape, dtype=dtype)
     return like.new_empty_strided(shape, strides, dtype=dtype)
 
 

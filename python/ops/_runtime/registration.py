@@ -111,6 +111,24 @@ def register(cls: _O) -> _O:
     return cls
 
 
+def backend_if_plain(*tensors: Any) -> str | None:
+    """The short cut's test, for a caller that has no `Call`: the backend on which it may launch.
+
+    None unless they are dense, on one device, and neither watched, differentiated nor autocast.
+    """
+    if torch.compiler.is_dynamo_compiling() or private.any_autocast_enabled():
+        return None
+    for tensor in tensors:
+        if type(tensor) is not Tensor:
+            return None
+    keys = private.dispatch_keys(tensors)
+    if keys == private.PLAIN_CPU:
+        backend = cpu_backend(tensors[0])
+        return None if backend == "reference" else backend
+    on_one_card = keys == private.PLAIN_NPU and len({tensor.device for tensor in tensors}) == 1
+    return "npu" if on_one_card and npu.are_plain(tensors) else None
+
+
 def _in_plain_format(argument: Any) -> Any:
     if isinstance(argument, (list, tuple)):
         return list(map(_in_plain_format, argument))

@@ -16,30 +16,40 @@ Tensors = tuple[Tensor | None, ...]
 
 
 def by_name(
-    name: str, fields: Fields, use: Callable[[bytes, Tensors], Any], **defaults: Any
+    name: str, fields: Fields, use: Callable[[bytes, Tensors], Any], /, *order: str, **rest: Any
 ) -> Callable[..., Any]:
     """A function with an argument for each field, which returns `use(struct, its tensors)`.
 
     A pointer takes a tensor or None, and an array a sequence, after which it holds zeros. The
     function is generated, like a dataclass's __init__: Python then refuses a missing or unknown
-    field by name, and a call runs no loop. Its `with_defaults(**defaults)` makes another, in which
-    those fields may be left out.
+    field by name, and a call runs no loop.
+
+    Its `taking(*order, **rest)` makes a quicker one. The arguments are those that `order` names, or
+    else all but `rest`. Each other field is fixed at the number, None or () that `rest` has for it.
     """
-    names = sorted((field for field, _, _ in fields), key=defaults.__contains__)
-    parameters = [
-        f"{field}=_defaults[{field!r}]" if field in defaults else field for field in names
-    ]
-    tensors = [f"{'*' * bool(n)}{field}," for field, letters, n in fields if letters[0] == "P"]
+    names = [field for field, _, _ in fields]
+    order = order or tuple(field for field in names if field not in rest)
+    if unknown := {*order} - {*names}:
+        raise TypeError(f"{name}: unknown fields {sorted(unknown)}")
+    if missing := {*names} - {*order, *rest}:
+        raise TypeError(f"{name}: missing fields {sorted(missing)}")
+    layout, values = "", []
+    for field, letters, length in fields:
+        if field in order or rest[field]:
+            layout += f"{8 * len(letters) * length}s" if length else letters
+            values.append(_values(field, letters, length) if field in order else repr(rest[field]))
+        else:
+            layout += f"{8 * len(letters) * (length or 1)}x"
+    taken = [field for field in fields if field[0] in order]
+    tensors = [f"{'*' * bool(n)}{field}," for field, letters, n in taken if letters[0] == "P"]
     lines = [
-        f"def {name}({', '.join(parameters)}):",
-        *(_read_strides(*field) for field in fields),
-        f"_struct = _pack({', '.join(_values(*field) for field in fields)})",
-        f"return _use(_struct, ({''.join(tensors)}))",
+        f"def {name}({', '.join(order)}):",
+        *(_read_strides(*field) for field in taken),
+        f"return _use(_pack({', '.join(values)}), ({''.join(tensors)}))",
     ]
-    layout = "".join(f"{8 * len(letters) * n}s" if n else letters for _, letters, n in fields)
     scope: dict[str, Any] = {"_use": use, "_pack": struct.Struct(layout).pack, "_array": _array}
-    exec("\n    ".join(lines), scope := scope | {"_no_address": _no_address, "_defaults": defaults})
-    scope[name].with_defaults = functools.partial(by_name, name, fields, use)
+    exec("\n    ".join(lines), scope := scope | {"_no_address": _no_address})
+    scope[name].taking = functools.partial(by_name, name, fields, use)
     return scope[name]
 
 

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.launch import DTYPE_CODES, kernels
-from .._runtime.layout import Dense, allocator, as_rows, dense
+from .._runtime.layout import as_rows, dense_strides, empty
 from .._runtime.operator import Call
 from .checks import leading_shape
 from .reference import NZ_WIDTH
+
+Dense = tuple[tuple[int, ...], torch.dtype, tuple[int, ...]]  # Shape, dtype and strides.
 
 
 def forward(
@@ -24,7 +26,8 @@ def forward(
     rows, cols, nz_rows, dtype, state_dtype, width, tile, statistic = _plan(
         x.shape, x.dtype, layout, *state
     )
-    x_pitch, new = cols, allocator(x)
+    shape, kind, strides = statistic
+    x_pitch = cols
     if not x.is_contiguous():
         x, x_pitch = _tile(x, layout)
     if state:
@@ -32,8 +35,10 @@ def forward(
     if in_place:
         y, y_pitch, sum, max = x, x_pitch, in_sum, in_max
     else:
-        y, y_pitch, sum, max = new(*tile), cols, new(*statistic), new(*statistic)
-    exp_max, tile_max = new(*statistic), new(*statistic) if wants_tile_max else None
+        y, y_pitch = empty(x, *tile), cols
+        sum, max = empty(x, shape, kind, strides), empty(x, shape, kind, strides)
+    exp_max = empty(x, shape, kind, strides)
+    tile_max = empty(x, shape, kind, strides) if wants_tile_max else None
     if rows:
         kernels[backend].softmax(
             dtype,  # Python passes more than 15 keywords by way of a dict, which is slow.
@@ -66,14 +71,15 @@ def _plan(
     state_dtype: torch.dtype = torch.float32,
 ) -> tuple[int, int, int, int, int, int, Dense, Dense]:
     leading = leading_shape(shape, layout)
+    statistic = *leading, width
     return (
         math.prod(leading),
         *_columns_and_nz_rows(shape, layout),
         DTYPE_CODES[dtype],
         DTYPE_CODES[state_dtype],
         width,
-        dense(shape, dtype),
-        dense((*leading, width), state_dtype),
+        (tuple(shape), dtype, dense_strides(shape)),
+        (statistic, state_dtype, dense_strides(statistic)),
     )
 
 

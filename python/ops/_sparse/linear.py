@@ -102,11 +102,14 @@ class Sparse4to2Linear(nn.Module):
             )
         device = "cpu" if input.is_cpu else input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
+        stored = (
+            self._buffers
+        )  # As attributes, they would cost a small layer a twentieth of its time.
         return torch.ops.ascend._sparse4to2_linear.default(
             input,
-            self.packed,
-            self.index,
-            self.weight_scale,
+            stored["packed"],
+            stored["index"],
+            stored["weight_scale"],
             self.bias,
             torch.get_autocast_dtype(device) if autocast else None,
         )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -179,7 +181,8 @@ class Linear(_SparseOperator):
 
     def fake(self, call: Call) -> Tensor:
         x = call.input
-        return empty(x, (*x.shape[:-1], call.weight_scale.shape[0]), call.out_dtype or x.dtype)
+        *leading, _ = x.shape
+        return empty(x, (*leading, call.weight_scale.numel()), call.out_dtype or x.dtype)
 
     def reference(self, call: Call) -> Tensor:
         x, x_scale = stored.quantise_rows(call.input.float())
@@ -195,23 +198,20 @@ class Linear(_SparseOperator):
 
     def native(self, backend: str, call: Call) -> Tensor:
         x, packed, index, weight_scale, bias, _ = call
-        n, k = weight_scale.numel(), x.shape[-1]
-        if backend != "cpu" or not (n and x.numel()):
+        n, k, count = weight_scale.numel(), x.shape[-1], x.numel()
+        if backend != "cpu" or not (n and count):
             return self.in_torch(call)
         out = self.fake(call)
         x, x_pitch = as_rows(x)
-        kernels[backend].sparse_linear(
+        _linear_kernel(kernels[backend].sparse_linear)(
             input=x,
             input_dtype=DTYPE_CODES[x.dtype],
-            m=out.numel() // n,
+            m=count // k,
             n=n,
             k=k,
-            x=None,
             x_pitch=x_pitch,
             packed=packed.contiguous(),
             index=index.contiguous(),
-            x_scale=None,
-            x_scale_step=0,
             weight_scale=weight_scale.contiguous(),
             bias=None if bias is None else bias.contiguous(),
             bias_dtype=0 if bias is None else DTYPE_CODES[bias.dtype],
@@ -224,6 +224,12 @@ class Linear(_SparseOperator):
         if any(dim is not None for dim in dims[1:]):
             return super().vmap(size, dims, call)
         return self(call._replace(input=call.input.movedim(dims.input, 0))), 0
+
+
+@functools.cache
+def _linear_kernel(kernel: Any) -> Callable[..., None]:
+    """It makes the int8 activations itself."""
+    return kernel.taking(x=None, x_scale=None, x_scale_step=0)
 
 
 def _check_operands(

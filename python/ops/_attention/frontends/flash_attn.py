@@ -97,11 +97,12 @@ def check_qkv(op: str, q_axes: tuple[str, ...], k_axes: tuple[str, ...], **named
             )
     if not q.dtype == k.dtype == v.dtype:
         raise dtype_error(op, q, k, v)
-    if q.shape[-1] != k.shape[-1]:
+    (*_, heads, width), (*key_rows, key_width), (*value_rows, _) = q.shape, k.shape, v.shape
+    if width != key_width:
         raise shape_error(op, "query and key must have one width", q, k, v)
-    if k.shape[:-1] != v.shape[:-1]:
+    if key_rows != value_rows:
         raise shape_error(op, "key and value must differ in width alone", q, k, v)
-    if q.shape[-2] % k.shape[-2] if k.shape[-2] else q.shape[-2]:
+    if heads % key_rows[-1] if key_rows[-1] else heads:
         raise shape_error(op, "key's heads must divide query's", q, k, v)
 
 

@@ -21,6 +21,8 @@ _FAR = 1 << 60  # Two such integers still add up within 64 bits.
 
 def check_number(op: str, name: str, value: float) -> float:
     """Like torch, takes a tensor with no axes too, unless its derivative would be lost."""
+    if type(value) is float and -math.inf < value < math.inf:
+        return value
     if isinstance(value, Tensor) and (value.dim() or value.requires_grad or has_tangent(value)):
         raise TypeError(f"{op}: {name} must be a number, got a tensor with axes or a derivative")
     if not isinstance(value, (float, int, numbers.Real, torch.SymFloat, Tensor)):

@@ -13,6 +13,7 @@ from ..._runtime.checks import FLOATS
 from ..checks import broadcasts, check_beside
 from ..ops import fused_attention
 from ..problem import Problem
+from ..usual import attend_if_usual
 from .inputs import (
     as_batch,
     check_integer,
@@ -65,14 +66,18 @@ def flash_attention(
         `out`, `[..., Hq, L, Ev]` in query's layout, or `(out, lse)`. A row that sees no key gives
         `out = 0`, `lse = -inf` and zero gradients.
     """
-    query, key, value = prepare(_OP, query, key, value, enable_gqa)
     if scale is not None:
         scale = check_number(_OP, "scale", scale)
+    q_offset = check_integer(_OP, "q_offset", q_offset)
+    if attn_mask is window is softcap is sinks is score_mod is None and is_zero(dropout_p):
+        last = q_offset if is_causal else None
+        if result := attend_if_usual(query, key, value, enable_gqa, scale, last):
+            return result if return_lse else result[0]
+    query, key, value = prepare(_OP, query, key, value, enable_gqa)
     if softcap is not None and not (softcap := check_number(_OP, "softcap", softcap)) > 0:
         raise ValueError(f"{_OP}: softcap must be positive or None, got {softcap}")
     if sinks is not None:
         check_sinks(_OP, sinks, query, query.shape[-3] if query.dim() > 2 else 1)
-    q_offset = check_integer(_OP, "q_offset", q_offset)
     first, last = (None, None) if window is None else _read_window(window, q_offset, is_causal)
     if is_causal:
         last = q_offset

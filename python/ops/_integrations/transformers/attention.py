@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._attention.frontends.inputs import check_number, dropout_options, prepare
+from ..._attention.frontends.inputs import check_number, dropout_options, is_zero, prepare
 from ..._attention.ops import fused_attention
 from ..._attention.problem import Problem
 from ..._attention.program.builtin import same_document
 from ..._attention.reference import dense
+from ..._attention.usual import attend_if_usual
 from ..._runtime.torch_private import run_while_tracing
 from .capture import is_capturing_weights, outside_checkpoints
 from .configs import gets_foreign_boundaries
@@ -30,6 +31,7 @@ _REFUSED = {
     "head_mask": "masking heads",
     "sinks": "sinks that vary by token",
 }
+_BOUNDARIES = "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"
 _PACKED_CHUNKS = "chunked attention over packed documents needs position_ids and use_cache=False"
 
 
@@ -49,6 +51,14 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """A function for AttentionInterface. It gives [batch, tokens, heads, width], and weights."""
     _refuse(module, attention_mask, kwargs)
+    scale = None if scaling is None else check_number(_OP, "scaling", scaling)
+    if (
+        position_bias is softcap is s_aux is None
+        and is_zero(dropout)
+        and _is_plain_step(attention_mask, query, key, kwargs)
+        and (result := attend_if_usual(query, key, value, True, scale, None))
+    ):
+        return result[0].transpose(1, 2), None
     query, key, value = prepare(_OP, query, key, value, query.shape[1] > key.shape[1])
     fields, (documents, bounds) = _visible(module, query, key, attention_mask, is_causal, kwargs)
     if position_bias is not None:
@@ -58,7 +68,7 @@ def attend(
         key,
         value,
         sinks=s_aux,
-        scale=None if scaling is None else check_number(_OP, "scaling", scaling),
+        scale=scale,
         softcap=softcap,
         tokens_first=True,
         deterministic=bool(kwargs.get("deterministic")),
@@ -80,6 +90,18 @@ def attend(
         p = p.replace(**dropping)
     out = fused_attention(p)[0].transpose(1, 2)
     return out.view(query.shape[0], query.shape[2], *out.shape[2:]) if flatten else out, weights
+
+
+def _is_plain_step(mask: Any, query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> bool:
+    """Whether this is one new token that sees the whole cache, and no weights are wanted."""
+    if torch.compiler.is_dynamo_compiling() or type(mask) is not LazyMask:
+        return False
+    if mask.fields or mask.filled is not None or not kwargs.keys().isdisjoint(_BOUNDARIES):
+        return False
+    if kwargs.get("output_attentions") or is_capturing_weights():
+        return False
+    shape = query.shape
+    return shape[2] == 1 and mask.extent == (shape[0], 1, 1, key.shape[2])
 
 
 def _refuse(module: torch.nn.Module, mask: Tensor | None, kwargs: dict[str, Any]) -> None:
@@ -120,7 +142,7 @@ def _visible(
 ) -> tuple[Fields, Packing]:
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
-    bounded = "cu_seq_lens_q" in kwargs or "cu_seq_lens_k" in kwargs or "seq_idx" in kwargs
+    bounded = any(name in kwargs for name in _BOUNDARIES)
     if bounded and gets_foreign_boundaries(getattr(module, "config", None)):
         kwargs = {name: value for name, value in kwargs.items() if name not in ARGUMENTS}
     if mask is None:

@@ -45,7 +45,7 @@ def describe(
         return _with_key_mask(first, last, offset, padding, batch, queries)
 
     begins, ends = [0] * batch, [keys] * batch
-    if padding is not None:
+    if padding is not None and not padding.all():
         if (runs := _single_runs(padding)) is None:
             return _with_key_mask(first, last, offset, padding, batch, queries)
         begins, ends = runs
