@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ..attention.oracle import assert_matches, oracle, qkv
 from .models import (
     DECODERS,
     Calls,
@@ -181,3 +182,29 @@ def test_a_mask_function_of_the_model(overlay):
         for model in decoders("llama")
     )
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "option", [None, "softcap", "s_aux", "position_bias", "dropout", "output_attentions", "written"]
+)
+def test_a_step_that_sees_the_whole_cache_keeps_every_option(option):
+    query, key, value = qkv(1, 9, kv_heads=2)
+    mask = transformers.AttentionMaskInterface()["ascend"](
+        batch_size=2, q_length=1, kv_length=9, q_offset=8
+    )
+    bias, sinks = torch.randn(2, 1, 1, 9), torch.randn(4)
+    given, meant = {
+        "softcap": ({"softcap": 0.5}, {"softcap": 0.5}),
+        "s_aux": ({"s_aux": sinks}, {"sinks": sinks}),
+        "position_bias": ({"position_bias": bias}, {"attn_mask": bias}),
+        "dropout": ({"dropout": 1.0}, {"dropout_factors": 0.0}),
+        "output_attentions": ({"output_attentions": True}, {}),
+        "written": ({}, {"attn_mask": bias}),
+    }.get(option, ({}, {}))
+    if option == "written":
+        mask += bias
+    attend = transformers.AttentionInterface()["ascend"]
+    out, weights = attend(torch.nn.Module(), query, key, value, mask, scaling=0.6, **given)
+    expected, _ = oracle(query, key, value, scale=0.6, enable_gqa=True, **meant)
+    assert_matches([out], [expected.transpose(1, 2)])
+    assert (weights is not None) == (option == "output_attentions")
