@@ -38,7 +38,7 @@ class InstructionSet:
     """The files in cpu/kernels are compiled once for each set that has flags."""
 
     flags: tuple[str, ...] | None  # None if the kernels choose its instructions at run time.
-    family: str = "*"  # The folder of the kernels that differ from the set before.
+    families: tuple[str, ...] = ("*",)  # The kernels' folders that differ from the set before.
 
 
 # Narrowest first: the linker keeps the first copy of an inline function that objects share.
@@ -47,16 +47,17 @@ _WIDER_SETS = {
         "avx2": InstructionSet(_AVX2),
         "avx512": InstructionSet(_AVX512),
         "avx512_vnni": InstructionSet(
-            (*_AVX512, "-DASCEND_OPS_VNNI", "-mavx512vnni", "-mavx512vbmi"), "sparse"
+            (*_AVX512, "-DASCEND_OPS_VNNI", "-mavx512vnni", "-mavx512vbmi"), ("sparse",)
         ),
-        "avx512_bf16": InstructionSet(None, "attention"),
+        "avx512_bf16": InstructionSet(None, ("attention",)),
+        "amx": InstructionSet(None, ("attention", "sparse")),
     },
     "aarch64": {
         "neon": InstructionSet(_NEON),
         "neon_dotprod": InstructionSet(
-            (*_NEON, "-DASCEND_OPS_DOTPROD", "-march=armv8.2-a+dotprod"), "sparse"
+            (*_NEON, "-DASCEND_OPS_DOTPROD", "-march=armv8.2-a+dotprod"), ("sparse",)
         ),
-        "neon_bf16": InstructionSet(None, "attention"),
+        "neon_bf16": InstructionSet(None, ("attention",)),
     },
 }
 
@@ -103,8 +104,9 @@ def cpu_library(compiler: tuple[str, ...], machine: str = platform.machine()) ->
     for name, each in instruction_sets(machine).items():
         if each.flags is not None:
             isa_flags = (*flags, *each.flags, f"-DASCEND_OPS_ISA={name}")
-            kernels = _find(CSRC / "cpu/kernels", f"{each.family}/*.cpp")
-            units += [Unit(path, isa_flags, name) for path in kernels]
+            for family in each.families:
+                kernels = _find(CSRC / "cpu/kernels", f"{family}/*.cpp")
+                units += [Unit(path, isa_flags, name) for path in kernels]
     return Library("cpu", compiler, tuple(units), ("-pthread",))
 
 

@@ -57,20 +57,21 @@ def pytest_addoption(parser):
 
 
 @functools.cache
-def instruction_sets(machine, family):
+def instruction_sets(machine, family, models_amx=False):
     """Those that can run here and change this family's kernels, narrowest first."""
     sets = build.instruction_sets(machine)
     names = list(sets)
     if machine == platform.machine():
         if libraries.why_missing("cpu"):
             return []
-        names = names[: names.index(libraries.loaded["cpu"].text("ascend_ops_cpu_isa")) + 1]
-    return [name for name in names if sets[name].family in ("*", family)]
+        best = libraries.loaded["cpu"].text("ascend_ops_cpu_isa")
+        names = names[: names.index("amx" if models_amx and best == "avx512_bf16" else best) + 1]
+    return [name for name in names if {"*", family} & {*sets[name].families}]
 
 
 def targets(config, family, tests_kernels):
-    if toolchain := config.getoption("--build"):
-        sets = instruction_sets(foreign.TOOLCHAINS[toolchain].machine, family)
+    if toolchain := foreign.TOOLCHAINS.get(config.getoption("--build")):
+        sets = instruction_sets(toolchain.machine, family, toolchain.models_amx)
         return [*(Target("cpu", isa=isa) for isa in sets), Target("sim")]
     device = config.getoption("--device")
     if device not in (None, "cpu"):

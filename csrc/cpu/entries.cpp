@@ -3,6 +3,7 @@
 // A kernel is `int64_t Kernel(const Args&, const AscendOpsDevice&)`, defined under kernels/ in the
 // namespace ascend_ops::ASCEND_OPS_ISA. It throws nothing but the std::bad_alloc of a Scratch.
 
+#include <iterator>
 #include <new>
 
 #include "api/append.h"
@@ -15,14 +16,14 @@
 #include "api/sparse.h"
 #include "cpu/isa.h"
 
-// The builds to run, in the order of kIsaNames. Only int8 kernels gain from the last two sets'
-// build.
+// The builds to run, in the order of kIsaNames. The last sets share one build, from which only int8
+// kernels gain.
 #if defined(__x86_64__)
 #define FLOAT_BUILDS(each, ...) BUILDS(each, avx512, __VA_ARGS__)
 #define INT8_BUILDS(each, ...) BUILDS(each, avx512_vnni, __VA_ARGS__)
 #define BUILDS(each, last, ...)                                                 \
   each(portable, __VA_ARGS__) each(avx2, __VA_ARGS__) each(avx512, __VA_ARGS__) \
-      each(last, __VA_ARGS__) each(last, __VA_ARGS__)
+      each(last, __VA_ARGS__) each(last, __VA_ARGS__) each(last, __VA_ARGS__)
 #elif defined(__aarch64__)
 #define FLOAT_BUILDS(each, ...) BUILDS(each, neon, __VA_ARGS__)
 #define INT8_BUILDS(each, ...) BUILDS(each, neon_dotprod, __VA_ARGS__)
@@ -44,6 +45,7 @@
   builds(DECLARE, Kernel, Args) ASCEND_OPS_ENTRY(name, Args) {             \
     static constexpr decltype(&ascend_ops::portable::Kernel) kBuilds[] = { \
         builds(ADDRESS, Kernel)};                                          \
+    static_assert(std::size(kBuilds) == std::size(ascend_ops::kIsaNames)); \
     const int isa = ascend_ops::ActiveIsa();                               \
     try {                                                                  \
       return isa == kFailed ? kFailed : kBuilds[isa](*args, *device);      \

@@ -11,6 +11,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+
+#include "cpu/simd/amx.h"
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -20,7 +22,17 @@ namespace {
 
 std::atomic<int> active_isa{kFailed};
 
-int BestIsa() {
+constexpr int kIsaCount = std::size(kIsaNames);
+
+#if defined(__x86_64__)
+constexpr int kBfloat16Isa = 4;
+#else
+constexpr int kBfloat16Isa = 3;
+#endif
+constexpr int kAmxIsa = 5;
+
+// It may be above the cap, but then AMX is not asked for: the permission changes the whole process.
+int BestIsa([[maybe_unused]] int cap) {
 #if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
@@ -32,12 +44,15 @@ int BestIsa() {
   if (!(__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi"))) return 2;
   constexpr unsigned kBf16 = 1 << 5;
   const bool bf16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kBf16);
-  // On Intel's cores these products have half the throughput of float32's, and on AMD's twice.
-  return ASCEND_OPS_ASSEMBLES_BFLOAT16 && bf16 && __builtin_cpu_is("amd") ? 4 : 3;
+  if (!(ASCEND_OPS_ASSEMBLES_BFLOAT16 && bf16)) return 3;
+  if (cap == kAmxIsa && amx::Request()) return kAmxIsa;
+  // On Intel's cores these products have half the throughput of float32's, and on AMD's twice. So
+  // there they run only if the cap names them.
+  return cap == kBfloat16Isa || __builtin_cpu_is("amd") ? kBfloat16Isa : 3;
 #elif defined(__aarch64__) && defined(__linux__)
   if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return 1;
   constexpr unsigned long kBf16 = 1 << 14;  // HWCAP2_BF16, which older headers lack.
-  return ASCEND_OPS_ASSEMBLES_BFLOAT16 && (getauxval(AT_HWCAP2) & kBf16) ? 3 : 2;
+  return ASCEND_OPS_ASSEMBLES_BFLOAT16 && (getauxval(AT_HWCAP2) & kBf16) ? kBfloat16Isa : 2;
 #elif defined(__aarch64__)
   return 1;
 #else
@@ -46,11 +61,11 @@ int BestIsa() {
 }
 
 int Activate(const char* cap) {
-  if (cap == nullptr || *cap == '\0') return active_isa = BestIsa();
-  char names[64];
+  if (cap == nullptr || *cap == '\0') return active_isa = BestIsa(kIsaCount - 1);
+  char names[128];
   int length = 0;
-  for (int isa = 0; isa < static_cast<int>(std::size(kIsaNames)); ++isa) {
-    if (std::strcmp(cap, kIsaNames[isa]) == 0) return active_isa = std::min(isa, BestIsa());
+  for (int isa = 0; isa < kIsaCount; ++isa) {
+    if (std::strcmp(cap, kIsaNames[isa]) == 0) return active_isa = std::min(isa, BestIsa(isa));
     length += std::snprintf(names + length, sizeof(names) - length, "%s%s", isa ? ", " : "",
                             kIsaNames[isa]);
   }
@@ -64,7 +79,8 @@ int ActiveIsa() {
   return isa != kFailed ? isa : Activate(std::getenv("TORCH_ASCEND_OPS_MAX_ISA"));
 }
 
-bool HasBfloat16Products() { return ActiveIsa() + 1 == static_cast<int>(std::size(kIsaNames)); }
+bool HasBfloat16Products() { return ActiveIsa() >= kBfloat16Isa; }
+bool HasAmx() { return ActiveIsa() == kAmxIsa; }
 
 }  // namespace ascend_ops
 

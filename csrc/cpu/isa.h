@@ -23,8 +23,8 @@ namespace ascend_ops {
 
 // Narrowest first, as in csrc/build.py. Each set includes those before it.
 #if defined(__x86_64__)
-inline constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512", "avx512_vnni",
-                                            "avx512_bf16"};
+inline constexpr const char* kIsaNames[] = {"portable",    "avx2",        "avx512",
+                                            "avx512_vnni", "avx512_bf16", "amx"};
 #elif defined(__aarch64__)
 inline constexpr const char* kIsaNames[] = {"portable", "neon", "neon_dotprod", "neon_bf16"};
 #else
@@ -34,7 +34,8 @@ inline constexpr const char* kIsaNames[] = {"portable"};
 // The index in kIsaNames of the set in use, or kFailed.
 int ActiveIsa();
 
-// Whether that is the last set, which adds the instructions of simd/bfloat16.h.
+// Whether that set has the instructions of simd/bfloat16.h, and those of simd/amx.h.
 bool HasBfloat16Products();
+bool HasAmx();
 
 }  // namespace ascend_ops

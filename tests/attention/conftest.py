@@ -3,7 +3,7 @@ import torch
 
 from torch_ascend_ops._attention.reference import strips
 
-from .variants import kernel_dtype
+from .variants import kernel_dtype, multiplies_bfloat16
 
 
 @pytest.fixture
@@ -24,6 +24,6 @@ def threads():
 
 
 @pytest.fixture
-def dtype(backend):
-    """One in which the backend's kernels take a call."""
-    return kernel_dtype(backend)
+def dtype(backend, target):
+    """One in which the backend's kernels take a call, and in which its instruction set differs."""
+    return torch.bfloat16 if multiplies_bfloat16(target.isa) else kernel_dtype(backend)

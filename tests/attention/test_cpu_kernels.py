@@ -8,6 +8,7 @@ import torch
 from torch_ascend_ops._runtime import libraries
 
 from .problems import check_problem, fused, make_problem, results
+from .variants import multiplies_bfloat16
 
 pytestmark = [pytest.mark.kernels, pytest.mark.backends("cpu")]
 
@@ -80,9 +81,9 @@ def test_blocks_share_the_gradients_of_keys(backend, threads, queries, keys, opt
     check_problem(make_problem([queries], [keys], **options))
 
 
-@pytest.mark.parametrize(("width", "value_width"), [(1, 35), (7, 2), (33, 17), (48, 64)])
+@pytest.mark.parametrize(("width", "value_width"), [(1, 35), (7, 2), (33, 17), (48, 64), (97, 130)])
 def test_bfloat16_products_pad_every_depth(backend, width, value_width):
-    """They sum two or four numbers at a time, along columns, keys and rows."""
+    """They sum 2, 4 or 32 numbers at a time, along columns, keys and rows."""
     options = {"width": width, "value_width": value_width, "scale": 0.3, "dtype": torch.bfloat16}
     lengths = [13, 14, 15, 33, 80], [1, 2, 7, 8, 101]
     check_problem(make_problem(*lengths, heads=1, queries="packed", keys="packed", **options))
@@ -100,6 +101,50 @@ def test_bfloat16_products_pair_no_hidden_key_with_a_visible_one(backend, first)
     assert_same_bits(results(fused, problem, INPUTS), clean)
 
 
+def test_bfloat16_products_read_no_row_of_another_patch(backend):
+    """Each document is a vector of rows, so the depth of the keys' gradients ends inside a step."""
+    document = torch.arange(64) // 16
+    mask = (document[:, None] == document.repeat_interleave(2))[None, None]
+    problem = make_problem([64], [128], heads=1, dtype=torch.bfloat16, mask=mask)
+    check_problem(problem)
+    clean = results(fused, problem, INPUTS)
+    for name in INPUTS:
+        problem[name].unflatten(2, (4, -1))[:, :, 1::2] = math.nan
+    for name, tensor in results(fused, problem, INPUTS).items():
+        actual, expected = (each.unflatten(2, (4, -1))[:, :, ::2] for each in (tensor, clean[name]))
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("bad", [math.nan, -math.inf])
+def test_a_hidden_key_inside_a_patch_has_no_effect(backend, dtype, bad):
+    mask = (torch.arange(128) != 70).view(1, 1, 1, -1) & (torch.arange(128) >= 3)
+    problem = make_problem([20], [128], width=35, dtype=dtype, mask=mask)
+    check_problem(problem)
+    clean = results(fused, problem, INPUTS)
+    problem["key"][:, :, 70] = bad
+    assert_same_bits(results(fused, problem, INPUTS), clean)
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_bfloat16_keys_whose_columns_are_apart_give_the_same_bits(backend, transposed):
+    problem = make_problem([40], [150], width=37, value_width=50, dtype=torch.bfloat16)
+    expected = results(fused, problem, INPUTS)
+    for name in ("key", "value"):
+        tensor = problem[name]
+        doubled = torch.stack([tensor, tensor], -1)[..., 0]
+        problem[name] = tensor.mT.contiguous().mT if transposed else doubled
+    assert_same_bits(results(fused, problem, INPUTS), expected)
+
+
+def test_the_backward_finds_the_forwards_bfloat16_scores(backend):
+    """One bit of such a score is a factor of e or more, so the weights would not add up to 1."""
+    problem = make_problem([150], [150], width=72, scale=3e6, dtype=torch.bfloat16, **CAUSAL)
+    value = problem["value"].requires_grad_()
+    (grad,) = torch.autograd.grad(fused(problem)[0].sum(), value)
+    assert grad.double().sum(2).eq(2 * 150).all()
+
+
 def test_only_the_bfloat16_sets_round_the_weights(backend, target):
     """The weights 1 and 0.999 are the same in bfloat16, and then opposite values cancel."""
     query, key, value = (
@@ -107,7 +152,7 @@ def test_only_the_bfloat16_sets_round_the_weights(backend, target):
         for column in ([1] * 16, [0, -(2**-10)], [1, -1])
     )
     isa = target.isa or libraries.loaded["cpu"].text("ascend_ops_cpu_isa")
-    expected = torch.full_like(query, 0 if isa.endswith("bf16") else math.tanh(2**-11))
+    expected = torch.full_like(query, 0 if multiplies_bfloat16(isa) else math.tanh(2**-11))
     assert_same_bits(fused({"query": query, "key": key, "value": value})[0], expected)
 
 

@@ -17,6 +17,10 @@ def kernel_dtype(backend):
     return torch.bfloat16 if backend in ("sim", "npu") else torch.float32
 
 
+def multiplies_bfloat16(isa):
+    return isa in ("avx512_bf16", "neon_bf16", "amx")
+
+
 def dense_variant(query, key, value, score_mod=None, mask_mod=None):
     """(out, lse), with the products rounded to the inputs' type. Hidden scores reach no mod."""
     wide = torch.promote_types(query.dtype, torch.float32)

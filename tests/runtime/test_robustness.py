@@ -178,15 +178,16 @@ problem, tall, heads = Problem(300), torch.rand((1 << 17) - 1, 20), torch.rand(1
 def run(backend):
     with ops.use_backend(backend):
         long_axes = ops.reduce_sum(tall, 0), ops.argmax(tall, 0), ops.argmax(tall)
-        return problem.run(), long_axes, ops.flash_attention(heads, heads, heads)
+        outs = [ops.flash_attention(*[each] * 3) for each in (heads, heads.bfloat16())]
+        return problem.run(), long_axes, outs
 
 threading.stack_size(64 << 10)
-for results, long_axes, out in ThreadPoolExecutor(1).map(run, ["cpu", "sim"]):
+for results, long_axes, outs in ThreadPoolExecutor(1).map(run, ["cpu", "sim"]):
     problem.check(results)
     total = tall.double().sum(0).float()
     torch.testing.assert_close(long_axes, (total, tall.argmax(0), tall.argmax()))
     expected = torch.nn.functional.scaled_dot_product_attention(*[heads.float()] * 3)
-    torch.testing.assert_close(out, expected.half())
+    torch.testing.assert_close(outs, [expected.half(), expected.bfloat16()])
 """)
 
 

@@ -18,12 +18,35 @@ def test_every_count_of_tokens_up_to_two_tiles(device):
 
 @pytest.mark.kernels
 @pytest.mark.backends("cpu")
-@pytest.mark.parametrize("tokens", [1, 2, 9])
+@pytest.mark.parametrize("tokens", [1, 2, 9, 33])
 @pytest.mark.parametrize("value", [-128, -127, 127])
 def test_the_largest_products_do_not_saturate(device, tokens, value):
     x = torch.full((tokens, 1100), value, dtype=torch.int8)
     weight = torch.tensor([[-128, -128, 0, 0], [0, 127, 0, 127]], dtype=torch.int8).repeat(1, 275)
     assert_same(product(x, *sparse4to2_pack(weight), 2), (x.double() @ weight.double().T).float())
+
+
+@pytest.mark.kernels
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("tokens", [31, 32, 33, 48, 49, 65, 257])
+def test_every_edge_of_the_matrix_units_tiles(device, tokens):
+    """A tile has 16 tokens, a panel 32 rows by 768 columns, and a task at most 256 tokens."""
+    for n, k in (1, 1), (16, 768), (33, 769), (70, 1600):
+        check_shape(tokens, n, k, device)
+
+
+@pytest.mark.kernels
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("values", [(100, 27), (100, 28), (-100, -28), (-128, -128), (127, -128)])
+def test_two_values_in_one_column_are_added(device, values):
+    """The sum may be no int8, which an expanded weight cannot hold. It is in the last panel."""
+    x, weight = int8(40, 800), sparse_weight(48, 800).int()
+    weight[47, 796:] = 0
+    packed, index = sparse4to2_pack(weight.to(torch.int8))
+    packed[12, 2, 15, 14:16] = torch.tensor(values)
+    index[12, 2, 15, 3] |= 0x10  # Both are in column 1.
+    weight[47, 797] = sum(values)
+    assert_same(product(x, packed, index, 48), (x.double() @ weight.double().T).float())
 
 
 @pytest.mark.backends("cpu")

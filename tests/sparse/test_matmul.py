@@ -52,7 +52,7 @@ def test_empty_shapes(device, m, n, k):
     check_shape(m, n, k, device)
 
 
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, 20, 32])
 @pytest.mark.parametrize(
     ("x", "weight", "answer"),
     [
@@ -81,10 +81,11 @@ def test_each_pattern_meets_its_columns(device):
 
 
 @pytest.mark.backends("reference", "cpu")
-@pytest.mark.parametrize("m", [1, 2, 21])
-def test_corrupt_index_bytes_stay_within_their_group(device, m):
+@pytest.mark.parametrize(("m", "divisor"), [(1, 1), (2, 1), (21, 1), (40, 1), (40, 2)])
+def test_corrupt_index_bytes_stay_within_their_group(device, m, divisor):
+    """Halved values have sums that are int8 too, so the matrix unit takes them."""
     n, k = 30, 101
-    x, packed = int8(m, k).clamp(min=-127 if m == 1 else -128), int8(2, 2, 16, 32)
+    x, packed = int8(m, k).clamp(min=-127 if m == 1 else -128), int8(2, 2, 16, 32) // divisor
     index = torch.randperm(512).view(2, 2, 16, 8).to(torch.uint8)  # Every byte, twice.
     weight = torch.zeros(32, 128, dtype=torch.int32).tolist()
     values, fields = packed.flatten(1, 2).tolist(), index.flatten(1, 2).tolist()
@@ -97,7 +98,7 @@ def test_corrupt_index_bytes_stay_within_their_group(device, m):
     assert_same(product(x.to(device), packed.to(device), index.to(device), n), wanted.float())
 
 
-@pytest.mark.parametrize(("m", "k"), [(1, 65), (20, 96), (20, 97)])
+@pytest.mark.parametrize(("m", "k"), [(1, 65), (20, 96), (20, 97), (40, 97)])
 def test_weights_beyond_n_and_k_are_ignored(device, m, k):
     x, weight = int8(m, 128), sparse_weight(32, 128)
     out = product(x.to(device)[:, :k], *sparse4to2_pack(weight.to(device)), 17)
@@ -130,13 +131,14 @@ def test_leading_dimensions_and_forms_of_x_scale(device, leading, scale_shape):
         pytest.param(lambda flat: flat[3:].as_strided((5, 70), (91, 1)), id="pitch and offset"),
         pytest.param(lambda flat: flat.as_strided((5, 70), (65536, 1)), id="pitch over 16 bits"),
         pytest.param(lambda flat: flat.as_strided((5, 70), (7, 1)), id="overlapping rows"),
+        pytest.param(lambda flat: flat[3:].as_strided((35, 70), (7, 1)), id="many tokens"),
         pytest.param(lambda flat: flat[:70].expand(5, 70), id="expanded"),
         pytest.param(lambda flat: flat[:350].view(70, 5).T, id="transposed"),
     ],
 )
 def test_strides_of_x(device, view):
-    weight, (_, *args) = operands(5, 19, 70, device)
     x = view(int8(270_000).to(device))
+    weight, (_, *args) = operands(len(x), 19, 70, device)
     out = sparse4to2_quant_matmul(x, *args)
     assert out.is_contiguous()
     assert_same(out, expected(x, weight, *args[2:]))

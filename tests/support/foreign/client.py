@@ -1,7 +1,7 @@
 """Sends the package's launches to another build of a native library, through server.cpp.
 
 The ordinary tests, with their float64 answers, thereby check the Arm kernels under qemu, and both
-libraries under AddressSanitizer and UBSan.
+libraries under AddressSanitizer and UBSan. That build runs the AMX kernels on a model of the unit.
 """
 
 import ctypes
@@ -33,6 +33,7 @@ class Toolchain:
     machine: str
     flags: tuple[str, ...] = ()
     emulator: tuple[str, ...] = ()
+    models_amx: bool = False
 
 
 TOOLCHAINS = {
@@ -45,11 +46,17 @@ TOOLCHAINS = {
         "g++",
         platform.machine(),
         ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+        models_amx=platform.machine() == "x86_64",
     ),
 }
 # What qemu emulates for each set: no more than it needs, so that a stray instruction is illegal.
 _PROCESSORS = {"neon_bf16": "max,sve=off,pauth=off"}
 _USUAL_PROCESSOR = "neoverse-n1"
+
+AMX_MODEL = build.Unit(
+    Path(__file__).with_name("amx") / "model.cpp",
+    (*build.HOST_FLAGS, "-O3", "-mavx2", "-mfma"),
+)
 
 
 def redirect(monkeypatch, toolchain, backend, isa):
@@ -76,6 +83,9 @@ def _built(toolchain, backend, folder):
         else build.sim_library(compiler),
         toolchain.flags,
     )
+    if backend == "cpu" and toolchain.models_amx:
+        library = dataclasses.replace(library, units=(*library.units, AMX_MODEL))
+        library = _with_flags(library, ("-iquote", str(AMX_MODEL.source.parent)))
     source, server = Path(__file__).with_name("server.cpp"), folder / "server"
     openmp = "-Wl,--no-as-needed", "-fopenmp"  # The cpu library borrows its host's runtime.
     command = [*compiler, "-std=c++17", *toolchain.flags, *openmp, f"-I{build.CSRC}", str(source)]

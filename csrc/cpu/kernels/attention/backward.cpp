@@ -21,6 +21,24 @@ int64_t ItemRows(const AttentionProblem& p) {
   return p.width + p.value_width <= narrow ? 4 * kPanelRows : 2 * kPanelRows;
 }
 
+// Copies a matrix with packed columns, with 0 for each infinity and NaN.
+void KeepFinite(const Products& products, Matrix from, Matrix to, int64_t rows, int64_t columns) {
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Floats))));
+  const auto copy = [=](int64_t floats, const auto& finite) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t at = 0; at < floats; at += kLanes) {
+        VectorAt(to[row] + at) = finite(VectorAt(from[row] + at));
+      }
+    }
+  };
+  if (products.rounds) {
+    copy(CeilDiv(columns, 2),
+         [](Floats x) { return (Floats)((Halves)x & (Halves)(((Halves)x & 0x7fff) < 0x7f80)); });
+  } else {
+    copy(columns, [](Floats x) { return Abs(x) < kInfinity ? x : Floats{}; });
+  }
+}
+
 struct BackwardItem {
   int64_t number;
   Sequence sequence;
@@ -53,7 +71,7 @@ class Differentiator {
         tile_(p_, arena),
         tile_grads_(p_, arena),
         finite_keys_(Matrix::Take(arena, kTileKeys, p_.width)),
-        packed_keys_(p_.width, arena),
+        transposed_keys_(p_.width, arena),
         queries_(Matrix::Take(arena, rows, p_.width)),
         grad_out_(Matrix::Take(arena, rows, p_.value_width)),
         query_panels_(rows, kPanelRows, p_.width, arena),
@@ -69,6 +87,7 @@ class Differentiator {
         upright_(Matrix::Take(arena, kPanelRows, Greater(p_.width, p_.value_width))) {}
 
   void Run(const BackwardItem& item, const Common& common) {
+    const ProductScope scope(products_);
     const Sequence& sequence = item.sequence;
     const int64_t panels = CeilDiv(item.rows.size(), kPanelRows), first_slot = sequence.slots.begin;
     rules_.visibility.Start(sequence, item.team, item.rows, &common.mask_cache);
@@ -141,7 +160,7 @@ class Differentiator {
   }
 
   void StartTile(const BackwardItem& item, const Common& common, Range tile, Range next) {
-    tile_.Read(item.sequence, item.team, tile);
+    tile_.Read(products_, item.sequence, item.team, tile);
     for (const KeySums* sums : {&common.key_sums, &common.value_sums}) {
       sums->Request(sums->From(item.sequence, item.team, tile.begin), tile.size(), prefetcher_);
     }
@@ -150,15 +169,7 @@ class Differentiator {
     Clear(tile_grads_.keys, tile.size(), p_.width);
     Clear(tile_grads_.values, tile.size(), p_.value_width);
     // A hidden key is multiplied by 0, which must give 0. One that is seen has spoilt its score.
-    const Matrix keys = tile_.keys, finite = finite_keys_;
-    for (int64_t j = 0, width = p_.width; j < tile.size(); ++j) {
-      for (int64_t c = 0; c < width; c += kLanes) {
-        const Floats key = VectorAt(keys[j] + c);
-        VectorAt(finite[j] + c) = Abs(key) < kInfinity ? key : Floats{};
-      }
-    }
-    products_.pack_columns(keys, keys, tile.size(), p_.width);
-    products_.pack_columns(tile_.values, tile_.values, tile.size(), p_.value_width);
+    KeepFinite(products_, tile_.keys, finite_keys_, tile.size(), p_.width);
   }
 
   void FinishTile(const BackwardItem& item, const Common& common, Range tile) const {
@@ -210,12 +221,10 @@ class Differentiator {
                            scale},
                           prefetcher_);
     const Matrix by_query = products_.pack_rows(grad_scores_, grad_scores_, keys, count);
-    const Matrix finite = packed_keys_.Of(products_, finite_keys_.From(first), patch.keys);
-    products_.MultiplyAdd({Transposed(finite),
-                           by_query,
-                           grad_query_panels_[panel].From(0, column),
-                           {p_.width, count, keys}},
-                          prefetcher_);
+    const Factor finite = transposed_keys_.Of(products_, finite_keys_.From(first), patch.keys);
+    products_.MultiplyAdd(
+        {finite, by_query, grad_query_panels_[panel].From(0, column), {p_.width, count, keys}},
+        prefetcher_);
   }
 
   // The products q . k become the values' weights, and those weights' gradients become theirs.
@@ -271,7 +280,7 @@ class Differentiator {
   KeyTile tile_;
   KeyTile tile_grads_;
   Matrix finite_keys_;
-  PackedKeys packed_keys_;
+  TransposedKeys transposed_keys_;
   Matrix queries_;  // Times the QueryScale, as are their panels.
   Matrix grad_out_;
   Panels query_panels_;

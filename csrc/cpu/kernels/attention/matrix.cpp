@@ -66,6 +66,22 @@ void WidenTransposed(int64_t dtype, const void* from, int64_t stride, Matrix to,
   });
 }
 
+void CopyPairs(const void* from, int64_t stride, Matrix to, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const uint16_t* source = static_cast<const uint16_t*>(from) + row * stride;
+    int64_t at = 0;
+    for (; at + 2 * kLanes <= columns; at += 2 * kLanes) {
+      VectorAt(to[row] + at / 2) = LoadBits<Floats>(source + at, AllLanes{});
+    }
+    if (at == columns) continue;
+    float* last = to[row] + at / 2;
+    VectorAt(last) = Floats{};
+    ForEachVector(columns - at, [=](int64_t i, auto lanes) ASCEND_OPS_INLINE_LAMBDA {
+      StoreBits(last + i / 2, LoadBits<Shorts>(source + at + i, lanes), AllLanes{});
+    });
+  }
+}
+
 __attribute__((noinline)) void WidenRow(int64_t dtype, const void* from, int64_t stride, float* to,
                                         int64_t columns) {
   WithFloatType(dtype == kInt32 ? int64_t{kFloat32} : dtype, [=](auto type) {

@@ -25,9 +25,11 @@ struct Matrix {
   float* data;
   int64_t pitch;
 
-  // The pitch is an odd number of cache lines, which spreads a column over all the cache's sets.
+  // An odd number of cache lines, which spreads a column over all the cache's sets.
+  static constexpr int64_t Pitch(int64_t columns) { return RoundUp(columns, 16) | 16; }
+
   static Matrix Take(Arena& arena, int64_t rows, int64_t columns) {
-    const int64_t pitch = RoundUp(columns, 16) | 16;
+    const int64_t pitch = Pitch(columns);
     return {arena.Take<float>(RoundUp(rows, kLanes) * pitch), pitch};
   }
 
@@ -47,6 +49,9 @@ void Widen(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t r
 // The same for a tensor whose rows are adjacent, and whose columns are `stride` elements apart.
 void WidenTransposed(int64_t dtype, const void* from, int64_t stride, Matrix to, int64_t rows,
                      int64_t columns);
+
+// Reads rows of a 16-bit tensor as they are, two elements in the place of each float.
+void CopyPairs(const void* from, int64_t stride, Matrix to, int64_t rows, int64_t columns);
 
 // Reads one row with any stride between its columns. Elements of 32 bits keep those bits.
 void WidenRow(int64_t dtype, const void* from, int64_t stride, float* to, int64_t columns);

@@ -35,6 +35,7 @@ class Prefiller {
         upright_(Matrix::Take(arena, kPanelRows, Greater(p.width, p.value_width))) {}
 
   void Run(const ForwardItem& item) {
+    const ProductScope scope(products_);
     const Sequence& sequence = item.sequence;
     const int64_t team = item.teams.begin, panels = CeilDiv(item.rows.size(), kPanelRows);
     const Range seen = sequence.SeenByAny(item.rows).Within(item.keys);
@@ -50,8 +51,7 @@ class Prefiller {
         const Patches patches = rules_.visibility.Look(rows, tile);
         if (patches.empty()) continue;
         if (!std::exchange(is_read, true)) {
-          tile_.Read(sequence, team, tile);
-          products_.pack_columns(tile_.keys, tile_.keys, tile.size(), problem_.width);
+          tile_.Read(products_, sequence, team, tile);
           RequestTile(sequence, team, next, prefetcher_);
           if (started == 0 && item.splits == 1) {
             RequestRows(sequence, item.args.out, team, item.rows, problem_.value_width,
@@ -105,20 +105,18 @@ class Prefiller {
       VectorAt(kept + i) = SoftmaxStep(scores, keys, VectorAt(max_ + row), VectorAt(sum_ + row));
       if (p.dropout_seeds) Drop(strip, scores);
     }
-    const Matrix values = values_.Of(products_, tile_.values.From(first), patch.keys);
+    const Factor values = values_.Of(products_, tile_.values.From(first), patch.keys);
     const Matrix weights = products_.pack_rows(scores_, scores_, keys, columns);
-    products_.MultiplyAdd({Transposed(values),
-                           weights,
-                           weighted_[panel].From(0, column),
-                           {p.value_width, columns, keys}},
-                          prefetcher_, kept);
+    products_.MultiplyAdd(
+        {values, weights, weighted_[panel].From(0, column), {p.value_width, columns, keys}},
+        prefetcher_, kept);
   }
 
   const AttentionProblem& problem_;
   const Products& products_;
   ScoreRules rules_;
   KeyTile tile_;
-  PackedKeys values_;
+  TransposedKeys values_;
   Panels queries_;  // Times the QueryScale.
   Panels weighted_;
   float* max_;

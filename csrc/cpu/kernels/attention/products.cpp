@@ -1,6 +1,6 @@
 #include "cpu/kernels/attention/products.h"
 
-#include "cpu/simd/bfloat16.h"
+#include "cpu/kernels/attention/packing.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 namespace {
@@ -33,6 +33,9 @@ struct Float32Format {
 
   static Matrix PackRows(Matrix from, Matrix, int64_t, int64_t) { return from; }
   static Matrix PackColumns(Matrix from, Matrix, int64_t, int64_t) { return from; }
+  static Factor Transposed(Matrix from, Matrix, int64_t, int64_t) {
+    return {from.data, 1, from.pitch};
+  }
 
   template <int kRows, int kVectors>
   static ASCEND_OPS_INLINE void Sum(Factor a, Matrix b, int64_t depth,
@@ -44,34 +47,17 @@ struct Float32Format {
 };
 
 #ifdef ASCEND_OPS_BFLOAT16
-// Packed rows 2 i and 2 i + 1 lie in row 2 i, and packed columns 2 j and 2 j + 1 in column j. Zeros
-// fill the depth up to a whole step.
 struct Bfloat16Format {
   static constexpr bool kRounds = true;
-#ifdef ASCEND_OPS_NEON
-  static constexpr int64_t kStep = 4;
-#else
-  static constexpr int64_t kStep = 2;
-#endif
 
-  static Matrix PackRows(Matrix from, Matrix to, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < RoundUp(rows, kStep); row += 2) {
+  static constexpr Products::Pack PackRows = RoundRows, PackColumns = RoundColumns;
+  static Factor Transposed(Matrix from, Matrix to, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < RoundUp(rows, kBfloat16Step); row += 2) {
       for (int64_t at = 0; at < columns; at += kLanes) {
-        const auto of = [&](int64_t i) { return i < rows ? VectorAt(from[i] + at) : Floats{}; };
-        VectorAt(to[row] + at) = RoundInterleaved(of(row), of(row + 1));
+        VectorAt(to[row] + at) = PairRows(from, rows, row, at);
       }
     }
-    return to;
-  }
-
-  static Matrix PackColumns(Matrix from, Matrix to, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t at = 0; at < columns; at += 2 * kLanes) {
-        const Floats second = at + kLanes < columns ? VectorAt(from[row] + at + kLanes) : Floats{};
-        VectorAt(to[row] + at / 2) = RoundInOrder(VectorAt(from[row] + at), second);
-      }
-    }
-    return to;
+    return {to.data, 1, to.pitch};
   }
 
   template <int kRows, int kVectors>
@@ -81,9 +67,9 @@ struct Bfloat16Format {
     if (a.row_stride == 1) a.depth_stride *= 2;
     b.pitch *= 2;
 #ifdef ASCEND_OPS_NEON
-    SumSquares(a, b, CeilDiv(depth, kStep), sums);
+    SumSquares(a, b, CeilDiv(depth, kBfloat16Step), sums);
 #else
-    SumOuterProducts(a, b, CeilDiv(depth, kStep), sums,
+    SumOuterProducts(a, b, CeilDiv(depth, kBfloat16Step), sums,
                      [](Floats& sum, Floats x, Floats y)
                          ASCEND_OPS_INLINE_LAMBDA { AddPairProducts(sum, x, y); });
 #endif
@@ -198,11 +184,15 @@ void Run(const Product& product, bool add, const float* kept, Prefetcher& meanwh
 }
 
 template <class Format>
-constexpr Products kProducts{Format::PackRows, Format::PackColumns, Run<Format>, Format::kRounds};
+constexpr Products kProducts{Format::PackRows, Format::PackColumns, Format::Transposed, Run<Format>,
+                             Format::kRounds};
 
 }  // namespace
 
 const Products& Products::For([[maybe_unused]] int64_t dtype) {
+#ifdef ASCEND_OPS_AMX
+  if (dtype == kBfloat16 && HasAmx()) return kAmxProducts;
+#endif
 #ifdef ASCEND_OPS_BFLOAT16
   if (dtype == kBfloat16 && HasBfloat16Products()) return kProducts<Bfloat16Format>;
 #endif

@@ -5,21 +5,23 @@
 // puts two neighbours along that axis in the place of one float.
 #pragma once
 
+#include <optional>
+
 #include "cpu/kernels/attention/matrix.h"
+#include "cpu/simd/amx_block.h"
 
 namespace ascend_ops::ASCEND_OPS_ISA {
 
 // The columns of a product that stay in registers.
 constexpr int64_t kProductColumns = kRegisters / 8 * kLanes;
 
-// The left factor of a product. It is read one element at a time, so it may lie either way round.
+// The left factor of a product. Its memory must go on for a whole number of kLanes rows.
 struct Factor {
   const float* data;
   int64_t row_stride;
   int64_t depth_stride;
 };
-inline Factor AsItIs(Matrix a) { return {a.data, a.pitch, 1}; }      // With packed columns.
-inline Factor Transposed(Matrix a) { return {a.data, 1, a.pitch}; }  // With packed rows.
+inline Factor AsItIs(Matrix a) { return {a.data, a.pitch, 1}; }  // With packed columns.
 
 struct ProductShape {
   int64_t rows;
@@ -59,8 +61,30 @@ struct Products {
   using Pack = Matrix (*)(Matrix from, Matrix to, int64_t rows, int64_t columns);
   Pack pack_rows;
   Pack pack_columns;
+  // The transpose of a matrix with packed columns. It may fill `room`, which is as large as `from`
+  // would be unpacked.
+  Factor (*transposed)(Matrix from, Matrix room, int64_t rows, int64_t columns);
   void (*run)(const Product& product, bool add, const float* kept, Prefetcher& meanwhile);
   bool rounds;
 };
+
+// A thread may multiply only while one of these lives.
+#ifdef ASCEND_OPS_AMX
+extern const Products kAmxProducts;
+
+class ProductScope {
+ public:
+  explicit ProductScope(const Products& products) {
+    if (&products == &kAmxProducts) amx_.emplace();
+  }
+
+ private:
+  std::optional<AmxScope> amx_;
+};
+#else
+struct ProductScope {
+  explicit ProductScope(const Products&) {}
+};
+#endif
 
 }  // namespace ascend_ops::ASCEND_OPS_ISA

@@ -1,6 +1,6 @@
 // How prefill and the backward cut up their work.
 //
-// An item's rows meet the keys one tile at a time. The tile is widened to float32 once, and then
+// An item's rows meet the keys one tile at a time. The tile is read and packed once, and then
 // serves each panel of the rows. A panel's rows lie across the lanes, with one key to a vector, so
 // the softmax needs no step across lanes.
 #pragma once
@@ -52,42 +52,57 @@ inline void ReadKeys(const Sequence& sequence, const AttentionTensor& tensor, in
   });
 }
 
-// Keys and their values, as float32.
+// The same with packed columns. A bfloat16 tensor's adjacent columns are packed as they are.
+inline void ReadPackedKeys(const Products& products, const Sequence& sequence,
+                           const AttentionTensor& tensor, int64_t team, Range keys, Matrix to,
+                           int64_t columns) {
+  if (products.rounds && tensor.column_stride == 1) {
+    return sequence.ForEachRun(team, keys, [&](Place at, Range run) {
+      CopyPairs(Address(tensor, kBfloat16, at), tensor.token_stride,
+                to.From(run.begin - keys.begin), run.size(), columns);
+    });
+  }
+  ReadKeys(sequence, tensor, team, keys, to, columns);
+  products.pack_columns(to, to, keys.size(), columns);
+}
+
+// Keys and their values. A left factor may start at any key, so spare rows follow the last.
 struct KeyTile {
   KeyTile(const AttentionProblem& problem, Arena& arena)
-      : keys(Matrix::Take(arena, kTileKeys, problem.width)),
-        values(Matrix::Take(arena, kTileKeys, problem.value_width)) {}
+      : keys(Matrix::Take(arena, kTileKeys + kLanes, problem.width)),
+        values(Matrix::Take(arena, kTileKeys + kLanes, problem.value_width)) {}
 
-  void Read(const Sequence& sequence, int64_t team, Range some) const {
+  // With packed columns.
+  void Read(const Products& products, const Sequence& sequence, int64_t team, Range some) const {
     const AttentionProblem& p = sequence.problem;
-    ReadKeys(sequence, p.key, team, some, keys, p.width);
-    ReadKeys(sequence, p.value, team, some, values, p.value_width);
+    ReadPackedKeys(products, sequence, p.key, team, some, keys, p.width);
+    ReadPackedKeys(products, sequence, p.value, team, some, values, p.value_width);
   }
 
   Matrix keys;
   Matrix values;
 };
 
-// Some of a tile's keys or values with packed rows. Packing starts at a patch's first key, so that
+// The transpose of some of a tile's keys or values. Packing starts at a patch's first key, so that
 // its bits do not depend on where the tile starts. The next patch usually has the same keys.
-class PackedKeys {
+class TransposedKeys {
  public:
-  PackedKeys(int64_t columns, Arena& arena)
-      : columns_(columns), memory_(Matrix::Take(arena, kTileKeys, columns)) {}
+  TransposedKeys(int64_t columns, Arena& arena)
+      : columns_(columns), room_(Matrix::Take(arena, kTileKeys, columns)) {}
 
   // `from` starts at the first of the keys.
-  Matrix Of(const Products& products, Matrix from, Range keys) {
+  Factor Of(const Products& products, Matrix from, Range keys) {
     if (keys.begin != keys_.begin || keys.end != keys_.end) {
-      packed_ = products.pack_rows(from, memory_, keys.size(), columns_);
+      factor_ = products.transposed(from, room_, keys.size(), columns_);
       keys_ = keys;
     }
-    return packed_;
+    return factor_;
   }
 
  private:
   int64_t columns_;
-  Matrix memory_;
-  Matrix packed_{};
+  Matrix room_;
+  Factor factor_{};
   Range keys_{};
 };
 

@@ -4,9 +4,10 @@
 // blocks at a time, and keeps its int32 sums in the cache.
 
 #include "api/sparse.h"
-#include "cpu/kernels/sparse/weight.h"
+#include "cpu/kernels/sparse/task.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
+#include "cpu/simd/amx_block.h"
 
 #if defined(ASCEND_OPS_VNNI)
 #define ASCEND_OPS_ONE_TOKEN
@@ -14,6 +15,11 @@
 #elif defined(ASCEND_OPS_AVX2) && !defined(ASCEND_OPS_AVX512)
 #define ASCEND_OPS_ONE_TOKEN
 #include "cpu/kernels/sparse/one_token_avx2.h"
+#endif
+
+#if defined(ASCEND_OPS_VNNI) && defined(ASCEND_OPS_AMX)
+#define ASCEND_OPS_MANY_TOKENS
+#include "cpu/kernels/sparse/many_tokens_amx.h"
 #endif
 
 namespace ascend_ops::ASCEND_OPS_ISA {
@@ -36,25 +42,6 @@ constexpr int64_t kTaskSumBytes = 256 << 10;
 
 constexpr int64_t kMinWorkPerThread = 2048;  // Blocks times tokens: about 10 us.
 constexpr int64_t kDecodeCost = 4;           // Of a block, in tokens.
-
-struct Task {
-  int64_t first_token, tokens;
-  int64_t first_strip, strips;
-  Uints* sums;    // [tokens, strips]
-  Activation* x;  // [blocks of a chunk, tokens, 64]
-};
-
-// Columns past k count as zero, whatever the weight holds there.
-ASCEND_OPS_INLINE void ReadBlock(const SparseMatmulArgs& args, int64_t token, int64_t block,
-                                 int8_t* to) {
-  const int64_t col = block * kSparseBlockCols;
-  const int8_t* from = args.x + token * args.x_pitch + col;
-  if (col + kSparseBlockCols <= args.k) {
-    memcpy(to, from, kSparseBlockCols);
-  } else {
-    memcpy(memset(to, 0, kSparseBlockCols), from, args.k - col);
-  }
-}
 
 void CopyActivations(const SparseMatmulArgs& args, const Task& task, int64_t first_block,
                      int blocks) {
@@ -107,7 +94,7 @@ void MultiplyStreaming(SparseWeight weight, Task task, int64_t first_block, int 
       weight.ForEachStep(task.first_strip + strip, first_block + b, use);
     }
     excess = TotalExcess(excess);
-    for (int t = 0; t < kTokens; ++t) task.sums[t * task.strips + strip] += sums[t] - excess;
+    for (int t = 0; t < kTokens; ++t) task.sums[t * task.pitch() + strip] += sums[t] - excess;
   }
 }
 
@@ -143,9 +130,9 @@ void MultiplyPanel(SparseWeight weight, const Panel& panel, Task task, int64_t t
         x += kStepCols;
       }
     }
-    Uints* total = task.sums + token * task.strips + panel.strip;
+    Uints* total = task.sums + token * task.pitch() + panel.strip;
 #pragma GCC unroll 8
-    for (int t = 0; t < kTokens; ++t, total += task.strips) {
+    for (int t = 0; t < kTokens; ++t, total += task.pitch()) {
 #pragma GCC unroll 2
       for (int r = 0; r < kTileStrips; ++r) total[r] += sums[t][r] - panel.excess[r];
     }
@@ -185,7 +172,7 @@ void ScaleAndStore(const SparseMatmulArgs& args, const Task& task) {
       if (col >= args.n) break;
       const int lanes = Lesser<int64_t>(args.n - col, kLanes);
       const Floats product =
-          __builtin_convertvector((Ints)task.sums[t * task.strips + strip], Floats);
+          __builtin_convertvector((Ints)task.sums[t * task.pitch() + strip], Floats);
       Floats y = product * Load(args.weight_scale + col, lanes) * x_scale;
       if (args.bias != nullptr) {
         y += WithFloatType(args.bias_dtype, [&](auto type) {
@@ -197,11 +184,14 @@ void ScaleAndStore(const SparseMatmulArgs& args, const Task& task) {
   }
 }
 
-void Run(const SparseMatmulArgs& args, const Task& task) {
+void Sum(const SparseMatmulArgs& args, const Task& task) {
+#ifdef ASCEND_OPS_MANY_TOKENS
+  if (UsesAmx(task.tokens) && SumOnAmx(args, task)) return;
+#endif
   const bool streaming = task.tokens <= kStreamTokens;
   const int64_t chunk = streaming ? kStreamBlocks : kPanelBlocks;
   const int64_t all_blocks = CeilDiv(args.k, kSparseBlockCols);
-  memset(task.sums, 0, task.tokens * task.strips * sizeof(Uints));
+  memset(task.sums, 0, task.tokens * task.pitch() * sizeof(Uints));
   for (int64_t first = 0; first < all_blocks; first += chunk) {
     const int blocks = Lesser(chunk, all_blocks - first);
 #ifdef ASCEND_OPS_ONE_TOKEN
@@ -210,8 +200,24 @@ void Run(const SparseMatmulArgs& args, const Task& task) {
     CopyActivations(args, task, first, blocks);
     (streaming ? MultiplyStreaming<> : MultiplyByPanels)(SparseWeight(args), task, first, blocks);
   }
-  WithFloatType(args.out_dtype, [&](auto type) { ScaleAndStore<decltype(type)>(args, task); });
 }
+
+// The scratch memory of a task.
+struct TaskBytes {
+  explicit TaskBytes(int64_t tokens) {
+    x = tokens * kPanelBlocks * kSparseBlockCols * sizeof(Activation);
+#ifdef ASCEND_OPS_MANY_TOKENS
+    if (UsesAmx(tokens)) {
+      tokens = RoundUp(tokens, kAmxRows);
+      x = Greater(x, AmxBytes(tokens));
+    }
+#endif
+    band = tokens * sizeof(Uints[kTileStrips]);
+  }
+
+  int64_t x;
+  int64_t band;  // For each band's sums. One more makes room for the pitch.
+};
 
 }  // namespace
 
@@ -225,23 +231,23 @@ int64_t SparseMatmul(const SparseMatmulArgs& args, const AscendOpsDevice& device
   const int64_t grain = CeilDiv(kMinWorkPerThread, unit_work);
   const int64_t workers = CountWorkers(device, units, grain);
 
-  const int64_t band_bytes = task_tokens * sizeof(Uints[kTileStrips]);
+  const TaskBytes bytes(task_tokens);
   const int64_t task_bands =
-      Lesser(Lesser(bands, CeilDiv(units, workers)), kTaskSumBytes / band_bytes);
-  const int64_t x_bytes = task_tokens * kPanelBlocks * kSparseBlockCols * sizeof(Activation);
-  const Scratch scratch(x_bytes + task_bands * band_bytes, workers);
+      Lesser(Lesser(bands, CeilDiv(units, workers)), kTaskSumBytes / bytes.band);
+  const Scratch scratch(bytes.x + (task_bands + 1) * bytes.band, workers);
 
   ParallelFor(device, units, grain, [&](int64_t unit, int64_t end, int64_t worker) {
     Task task;
     task.x = scratch.Of<Activation>(worker);
-    task.sums = reinterpret_cast<Uints*>(scratch.Of<char>(worker) + x_bytes);
+    task.sums = reinterpret_cast<Uints*>(scratch.Of<char>(worker) + bytes.x);
     for (; unit < end; unit += task.strips / kTileStrips) {
       const int64_t band = unit % bands;
       task.first_token = unit / bands * task_tokens;
       task.tokens = Lesser(task_tokens, args.m - task.first_token);
       task.first_strip = band * kTileStrips;
       task.strips = Lesser(task_bands, Lesser(end - unit, bands - band)) * kTileStrips;
-      Run(args, task);
+      Sum(args, task);
+      WithFloatType(args.out_dtype, [&](auto type) { ScaleAndStore<decltype(type)>(args, task); });
     }
   });
   return kDone;
