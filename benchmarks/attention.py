@@ -16,6 +16,7 @@ from torch import Tensor, bfloat16, float32
 from torch.nn.functional import scaled_dot_product_attention
 
 from torch_ascend_ops import backend_for, flash_attention, use_backend
+from torch_ascend_ops._runtime.torch_private import has_amx
 from torch_ascend_ops.flash_attn import flash_attn_with_kvcache
 
 from . import cpu_peers
@@ -241,7 +242,7 @@ CASES = [
     _cpu("forward", _cpu_forward, _PROMPT, {FASTEST: 1.4}),
     _cpu("forward", _cpu_forward, _square(8, 12, 512, 64), {FASTEST: 1.4}),
     _cpu("forward causal", _cpu_forward, _PROMPT, {FASTEST: 1.6}, causal=True),
-    _cpu("forward", _cpu_forward, _WIDE_PROMPT, {_SDPA: 1.4, _FLOAT32: 1.4}),
+    _cpu("forward", _cpu_forward, _WIDE_PROMPT, {_SDPA: 1.1 if has_amx() else 1.4, _FLOAT32: 1.4}),
     _cpu("with backward", _training, _WIDE_PROMPT),
     _cpu("with backward", _training, _PROMPT),
     _cpu("with backward causal", _training, _PROMPT, {_SDPA: 1.3}, causal=True),

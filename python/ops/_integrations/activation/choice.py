@@ -29,7 +29,7 @@ class Costs(NamedTuple):
 FLOAT32, HALVES = Costs(8, 12, 32_000), Costs(8, 0, 0)
 
 _VECTOR = 16  # The floats in the widest one.
-_HAS_MATRIX_UNIT = private.has_amx()  # torch multiplies bfloat16 on it, and we do not.
+_HAS_MATRIX_UNIT = private.has_amx()  # Our bfloat16 kernels for it have not been timed.
 
 
 def is_ours(query: Tensor, key: Tensor, value: Tensor, rival: int) -> bool:
