@@ -28,6 +28,7 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 _SDPA = "sdpa"
 _READ = "reading the cache"
 _UNPAGED = "ours without pages"
+_TOKENS_FIRST = "ours without pages, tokens first"
 _FLOAT32 = "ours in float32"
 
 
@@ -169,6 +170,9 @@ def _decoding(size: Size, device: torch.device, page: int = 0) -> Contest:
     peers: dict[str, Callable[[], Any]] = {}
     if page:
         peers[_UNPAGED] = ours
+        if device.type == "cpu":  # The pages' own layout, which interleaves the heads.
+            caches = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in (key, value)]
+            peers[_TOKENS_FIRST] = partial(flash_attention, query, *caches, enable_gqa=True)
         key, value, table = _in_pages(key, value, page)
         lengths = torch.full((size.batch,), size.keys, dtype=torch.int32, device=device)
         paged = partial(

@@ -21,7 +21,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
 _PLAIN_TYPES = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 
-any_autocast_enabled = _C._is_any_autocast_enabled
+any_autocast_enabled = _C._is_any_autocast_enabled  # It covers the CPU and the NPU, but not MPS.
 check_value = torch._check_value  # Raises ValueError, and takes symbolic conditions.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype), undispatched.
 has_amx = torch.cpu._is_amx_tile_supported

@@ -16,8 +16,8 @@ MAX_K = 65535  # The cube unit's copy engine counts a row's bytes in 16 bits.
 
 def stored_shapes(n: int, k: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of `packed` and `index` for an `[n, k]` weight."""
-    blocks = (k + BLOCK_COLS - 1) // BLOCK_COLS, (n + BLOCK_ROWS - 1) // BLOCK_ROWS
-    return (*blocks, BLOCK_ROWS, BLOCK_COLS // 2), (*blocks, BLOCK_ROWS, BLOCK_COLS // 8)
+    across, down = (k + BLOCK_COLS - 1) // BLOCK_COLS, (n + BLOCK_ROWS - 1) // BLOCK_ROWS
+    return (across, down, BLOCK_ROWS, BLOCK_COLS // 2), (across, down, BLOCK_ROWS, BLOCK_COLS // 8)
 
 
 def largest_two(weight: Tensor) -> Tensor:

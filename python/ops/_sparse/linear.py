@@ -96,15 +96,11 @@ class Sparse4to2Linear(nn.Module):
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.shape[-1:] != (self.in_features,):
-            raise ValueError(
-                f"{_NAME}: input must be [..., {self.in_features}], got {list(input.shape)}"
-            )
+        if not (shape := input.shape) or shape[-1] != self.in_features:
+            raise ValueError(f"{_NAME}: input must be [..., {self.in_features}], got {list(shape)}")
         device = "cpu" if input.is_cpu else input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
-        stored = (
-            self._buffers
-        )  # As attributes, they would cost a small layer a twentieth of its time.
+        stored = self._buffers  # As attributes, they would take a twentieth of a small call.
         return torch.ops.ascend._sparse4to2_linear.default(
             input,
             stored["packed"],

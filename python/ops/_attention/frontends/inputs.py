@@ -105,7 +105,8 @@ def _are_ready(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> b
     if not (
         type(query) is type(key) is type(value) is Tensor
         and query.layout is key.layout is value.layout is torch.strided
-        and not (query.is_nested or key.is_nested or value.is_nested or any_autocast_enabled())
+        and not (query.is_nested or key.is_nested or value.is_nested)
+        and not (any_autocast_enabled() if query.is_cpu else _autocast_enabled(query))
         and query.dtype is key.dtype is value.dtype in FLOATS
         and query.device == key.device == value.device
     ):
