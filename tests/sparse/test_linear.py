@@ -214,3 +214,15 @@ def test_the_stored_weight_stays_contiguous():
     state["packed"] = state["packed"].contiguous(memory_format=torch.channels_last)
     layer.load_state_dict(state, assign=True)
     assert all(buffer.is_contiguous() for buffer in layer.buffers())
+
+
+@pytest.mark.parametrize("name", ["packed", "index", "weight_scale", "bias"])
+@pytest.mark.parametrize("way", ["parameter", "parametrized"])
+def test_a_tensor_need_not_stay_a_buffer(layer, name, way):
+    x = torch.randn(3, 70)
+    expected = layer(x)
+    if way == "parameter":
+        setattr(layer, name, nn.Parameter(getattr(layer, name), requires_grad=False))
+    else:
+        nn.utils.parametrize.register_parametrization(layer, name, nn.Identity())
+    assert torch.equal(layer(x), expected)

@@ -100,15 +100,18 @@ class Sparse4to2Linear(nn.Module):
             raise ValueError(f"{_NAME}: input must be [..., {self.in_features}], got {list(shape)}")
         device = "cpu" if input.is_cpu else input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
-        stored = self._buffers  # As attributes, they would take a twentieth of a small call.
         return torch.ops.ascend._sparse4to2_linear.default(
             input,
-            stored["packed"],
-            stored["index"],
-            stored["weight_scale"],
-            self.bias,
+            self._tensor("packed"),
+            self._tensor("index"),
+            self._tensor("weight_scale"),
+            self._tensor("bias"),
             torch.get_autocast_dtype(device) if autocast else None,
         )
+
+    def _tensor(self, name: str) -> Tensor | None:
+        """`getattr`, which for buffers would take a twentieth of a small layer's time."""
+        return self._buffers[name] if name in self._buffers else getattr(self, name)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

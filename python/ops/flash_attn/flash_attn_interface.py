@@ -13,6 +13,7 @@ from .._attention.frontends import flash_attn as _calls
 from .._attention.frontends import flash_attn_passes as _passes
 from .._attention.frontends.refusals import RefusedValue
 from ._functions import *  # noqa: F403
+from ._functions import __all__ as __all__
 
 USE_TRITON_ROCM = False
 
