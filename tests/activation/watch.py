@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_ascend_ops import activate
-from torch_ascend_ops._attention import native
+from torch_ascend_ops._attention import native, usual
 
 BOTH_PASSES = {"forward", "backward"}
 
@@ -16,17 +16,16 @@ BOTH_PASSES = {"forward", "backward"}
 @contextlib.contextmanager
 def launches():
     """How often a kernel has served each pass, on any thread."""
-    seen = Counter()
+    seen, launcher = Counter(), native.launcher
 
-    def watching(name, launch):
-        def watched(*args):
-            result = launch(*args)
-            seen[name] += 1
-            return result
+    def watched(kernel, *fields):
+        seen["backward" if kernel.__name__ == "attention_backward" else "forward"] += 1
+        return launcher(kernel, *fields)
 
-        return mock.patch.object(native, name, watched)
-
-    with watching("forward", native.forward), watching("backward", native.backward):
+    with (
+        mock.patch.object(native, "launcher", watched),
+        mock.patch.object(usual, "launcher", watched),
+    ):
         yield seen
 
 
