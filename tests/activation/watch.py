@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_ascend_ops import activate
-from torch_ascend_ops._attention import native, usual
+from torch_ascend_ops._attention import native
 
 BOTH_PASSES = {"forward", "backward"}
 
@@ -22,10 +22,7 @@ def launches():
         seen["backward" if kernel.__name__ == "attention_backward" else "forward"] += 1
         return launcher(kernel, *fields)
 
-    with (
-        mock.patch.object(native, "launcher", watched),
-        mock.patch.object(usual, "launcher", watched),
-    ):
+    with mock.patch.object(native, "launcher", watched):
         yield seen
 
 

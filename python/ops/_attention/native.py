@@ -93,7 +93,7 @@ def backward(backend: str, p: Problem, call: Any) -> list[Tensor | None]:
     fields, totals = dict[str, Any](), dict[Any, Tensor]()
     if p.program or p.alibi_slopes is not None or _is_by_row(p.mask) or call.mask_grad:
         fields, totals = _backward_program(backend, p, call, deterministic)
-    grads = [*(p.new_result(t, tuple(t.shape)) for t in p[:3]), call.lse.new_empty(call.lse.shape)]
+    grads = [*(p.new_result(t, t.shape) for t in p[:3]), call.lse.new_empty(call.lse.shape)]
     fields.update(zip(("grad_query", "grad_key", "grad_value", "delta"), grads, strict=True))
     fields.update(grad_out=with_adjacent_columns(call.grad_out), deterministic=deterministic)
     for name in ("lse", "grad_lse", "weight_sums"):

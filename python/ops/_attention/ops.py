@@ -130,7 +130,7 @@ class FusedAttentionBackward(FollowsBackend):
         p, likes = _problem(call), _likes(call)
         others = [call.out.new_empty(0) if t is None else t.new_empty(t.shape) for t in likes[3:6]]
         captured = call.lse.new_empty(sum(call.captured[i].numel() for i in call.captured_grads))
-        return *(p.new_result(t, tuple(t.shape)) for t in p[:3]), *others, captured
+        return *(p.new_result(tensor, tensor.shape) for tensor in p[:3]), *others, captured
 
     def reference(self, call: Call) -> Outputs:
         with choose(reported_backend(call)):

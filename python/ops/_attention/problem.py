@@ -82,25 +82,23 @@ class Problem(NamedTuple):
         query = self.query
         batch, heads, tokens, _ = query.shape
         out = self.new_result(query, (batch, heads, tokens, self.value.shape[3]))
-        dtype, rows = compute_dtype(query.dtype), heads * tokens
+        shape: tuple[int, ...] = batch, heads, tokens
+        strides: tuple[int, ...] = heads * tokens, tokens, 1
         if self.statistics:
-            return out, empty(
-                query, (batch, heads, tokens, 3), dtype, (rows, tokens, 1, batch * rows)
-            )
-        return out, empty(query, (batch, heads, tokens), dtype, (rows, tokens, 1))
+            shape, strides = (*shape, 3), (*strides, batch * heads * tokens)
+        return out, empty(query, shape, compute_dtype(query.dtype), strides)
 
-    def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def new_result(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         """An uninitialised [batch, heads, tokens, width] in the layout that was asked for."""
-        _, heads, tokens, width = shape
-        entry = heads * tokens * width
+        batch, heads, tokens, width = shape
+        strides: Any = heads * tokens * width, tokens * width, width, 1
         if self.tokens_first:
-            return empty(like, shape, like.dtype, (entry, width, heads * width, 1))
-        if not (self.keep_layout and all(like.stride())):
-            return empty(like, shape, like.dtype, (entry, tokens * width, width, 1))
-        strides, span = [0, 0, 0, 1], width
-        for axis in sorted((2, 1, 0), key=like.stride):
-            strides[axis], span = span, span * shape[axis]
-        return empty(like, shape, like.dtype, tuple(strides))
+            strides = tokens * heads * width, width, heads * width, 1
+        elif self.keep_layout and all(like.stride()):
+            strides, span = [0, 0, 0, 1], width
+            for axis in sorted((2, 1, 0), key=like.stride):
+                strides[axis], span = span, span * shape[axis]
+        return empty(like, (batch, heads, tokens, width), like.dtype, tuple(strides))
 
 
 class Gradients(NamedTuple):

@@ -15,8 +15,8 @@ from torch import Tensor
 from .._runtime.launch import DTYPE_CODES, kernels
 from .._runtime.layout import empty
 from .._runtime.registration import backend_if_plain
+from . import native
 from .checks import MAX_TOKENS
-from .native import OPEN, fits_ascend, launcher, near
 
 _TYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -55,14 +55,14 @@ def attend_if_usual(
     strides = rows * value_width, tokens * value_width, value_width, 1
     out = empty(query, (batch, heads, tokens, value_width), dtype, strides)
     lse = empty(query, (batch, heads, tokens), torch.float32, (rows, tokens, 1))
-    launcher(kernels[backend].attention, "lse", "max_diagonal")(
+    native.launcher(kernels[backend].attention, "lse", "max_diagonal")(
         DTYPE_CODES[dtype], batch, heads, key_heads, tokens, batch, keys, width, value_width,
         query, key, value, 1 / math.sqrt(width) if scale is None else scale, out, lse,
-        OPEN if max_diagonal is None else near(max_diagonal),
+        native.OPEN if max_diagonal is None else native.near(max_diagonal),
     )  # fmt: skip
     return out, lse
 
 
 def _suits_ascend(key: Tensor, value: Tensor) -> bool:
     adjacent = key.stride(3) == value.stride(3) == 1
-    return adjacent and fits_ascend(key.dtype, key.shape[3], value.shape[3])
+    return adjacent and native.fits_ascend(key.dtype, key.shape[3], value.shape[3])

@@ -66,20 +66,18 @@ no_autocast = _without(*(name for name in dir(_C.DispatchKey) if name.startswith
 UNSEEN = key_bits("ADInplaceOrView", "BackendSelect", "AutocastCPU", "AutocastPrivateUse1")
 PLAIN_CPU, PLAIN_NPU = (key_bits(key, f"Autograd{key}") | UNSEEN for key in ("CPU", "PrivateUse1"))
 _AUTOGRAD = PLAIN_CPU & ~key_bits("CPU")
-_keys_of, _included_keys = _C._dispatch_keys, _C._dispatch_tls_local_include_set
-_bits = _C.DispatchKeySet.raw_repr
 
 
 def dispatch_keys(tensors: Sequence[Tensor | None]) -> int:
     """Those of a call with these tensors, or 0 if autograd, a mode or the profiler sees it."""
     if has_torch_function(tensors) or profiler._is_profiler_enabled or dual_level_active():
         return 0
-    keys = _bits(_included_keys()) | _AUTOGRAD
+    keys = _C._dispatch_tls_local_include_set().raw_repr() | _AUTOGRAD
     for tensor in tensors:
         if tensor is not None:
             if tensor.requires_grad and torch.is_grad_enabled():
                 return 0
-            keys |= _bits(_keys_of(tensor))
+            keys |= _C._dispatch_keys(tensor).raw_repr()
     return keys
 
 

@@ -1,8 +1,8 @@
 // The matrix products of prefill and of the backward, in float32 or in bfloat16.
 //
-// Sums are float32. So are the factors at first, and each is packed along the axis that its product
-// sums over. For float32 products that does nothing. For bfloat16 ones it rounds the numbers and
-// puts two neighbours along that axis in the place of one float.
+// Sums are float32. Each factor is packed along the axis that its product sums over. For float32
+// products that does nothing. For bfloat16 ones it rounds the numbers and puts two neighbours along
+// that axis in the place of one float.
 #pragma once
 
 #include <optional>
